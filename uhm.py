@@ -527,6 +527,8 @@ class Agent(nn.Module):
 
 # ===== 6. Data ========================================================================================================
 
+DOWNLOAD_TIMEOUT = 20  # seconds of silence
+
 
 def read_column(arrays: Mapping[str, Any], key: str, rows: int | None = None) -> np.ndarray:
     """One checked array as float32: (N, size) for observations and actions, otherwise (N,)."""
@@ -678,10 +680,12 @@ def open_arrays(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def optional(package: str) -> Any:
+    """Import a package that `import uhm` can do without."""
+    warnings.filterwarnings("ignore", module=r"glfw|gymnasium\.spaces")  # of a display that we do not need, and casts
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise InputError(f"this needs {package}: pip install {package}") from error
+        raise InputError(f"{error}: pip install {package.split('.')[0]}") from error
 
 
 @contextlib.contextmanager
@@ -701,20 +705,19 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
 
 def make_env(env_id: str, task: int | None = None, **options: Any) -> Any:
     """An OGBench task, or any other Gymnasium environment."""
-    with warnings.catch_warnings(action="ignore"):  # GLFW complains of a missing display, which we do not need.
-        gymnasium, _ = optional("gymnasium"), optional("ogbench")
-        if env_id in OGBENCH:
-            env_id = env_id.rsplit("-", 1)[0] + (f"-singletask-task{task}-v0" if task else "-v0")
-        try:
-            return gymnasium.make(env_id, disable_env_checker=True, **options)
-        except (gymnasium.error.Error, ImportError) as error:
-            raise InputError(f"cannot make the environment {env_id}: {error}") from error
+    gymnasium, _ = optional("gymnasium"), optional("ogbench")
+    if env_id in OGBENCH:
+        env_id = env_id.rsplit("-", 1)[0] + (f"-singletask-task{task}-v0" if task else "-v0")
+    try:
+        return gymnasium.make(env_id, disable_env_checker=True, **options)
+    except (gymnasium.error.Error, ImportError) as error:
+        raise InputError(f"cannot make the environment {env_id}: {error}") from error
 
 
 def download(url: str, path: Path) -> str | None:
     """Fetch a whole .npz file, or return the reason why the host does not offer it."""
     try:
-        response = urllib.request.urlopen(url, timeout=20)
+        response = urllib.request.urlopen(url, timeout=DOWNLOAD_TIMEOUT)
     except (OSError, http.client.HTTPException) as error:
         return str(getattr(error, "reason", error))
     length, tqdm = response.length, optional("tqdm").tqdm
@@ -983,7 +986,7 @@ class Run:
         self.folder = Path(args.run_dir or f"runs/{task}-{args.algo}-seed{args.seed}-{digest}").expanduser()
         self.checkpoint, args.run_dir = self.folder / "checkpoint.pt", str(self.folder)
         self.state: dict[str, Any] = {"identity": identity, "data": data, "id": os.urandom(8).hex(), "log": []}
-        self.state |= {"sums": torch.tensor(0.0), "summed": 0, "seconds": 0.0}  # of metrics since the last row
+        self.state |= {"sums": torch.zeros(1), "summed": 0, "seconds": 0.0}  # of metrics since the last row
         self.rng: Any = torch.cuda if agent.step.is_cuda else torch
         if self.checkpoint.exists():
             saved = read_checkpoint(self.checkpoint)

@@ -1,0 +1,131 @@
+"""Time an update of every algorithm on every path, on synthetic rows. It needs only torch and numpy.
+
+python experiments/speed.py --preset paper [--device cuda] [--threads 1] [--algos uhm td]
+python experiments/speed.py --scale
+"""
+
+import argparse
+import functools
+import statistics
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import uhm
+
+
+def synthetic_arrays(rows: int) -> dict[str, np.ndarray]:
+    """Random numbers in puzzle-3x3's shapes and OGBench's layout."""
+    rng = np.random.default_rng(0)
+    masks = rng.random(rows) > 0.002
+    arrays = {"observations": rng.random((rows, 55), np.float32), "actions": rng.random((rows, 5), np.float32)}
+    return arrays | {"masks": masks, "rewards": -masks.astype(np.float32), "terminals": np.arange(rows) % 1001 == 1000}
+
+
+def seconds_per_call(calls: dict[Any, Callable[[], Any]], device: str, seconds: float) -> dict[Any, float]:
+    """The median of five rounds. The calls take turns, so that a drifting machine affects them alike."""
+    wait = torch.cuda.synchronize if device != "cpu" else lambda: None
+    times: dict[Any, list[float]] = {name: [] for name in calls}
+    for _ in range(5):
+        for name, call in calls.items():
+            call()
+            wait()
+            start, count = time.perf_counter(), 0
+            while count < 2 or time.perf_counter() < start + seconds / 5:
+                call()
+                count += 1
+            wait()
+            times[name].append((time.perf_counter() - start) / count)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def best_product_rate(device: str, precision: str, seconds: float) -> float:
+    """FLOP/s of the fastest of several square matrix products."""
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    matrices = [torch.randn(size, size, device=device, dtype=dtype) for size in (256, 512, 1024)]
+    matrices += [torch.randn(8192, 8192, device=device, dtype=dtype)] if device != "cpu" else []
+    calls: dict[Any, Callable[[], Any]] = {len(x): functools.partial(torch.mm, x, x, out=x.clone()) for x in matrices}
+    return max(2 * size**3 / time for size, time in seconds_per_call(calls, device, seconds / 4).items())
+
+
+def counted_flops(args: uhm.Args, dataset: uhm.Dataset) -> int:
+    agent = uhm.Agent(args, dataset.units)
+    with FlopCounterMode(display=False) as counter:
+        agent.update(dataset.sample(agent))
+    return counter.get_total_flops()
+
+
+def compare_paths(options: argparse.Namespace) -> None:
+    defaults = uhm.resolve(uhm.Args(device=options.device, preset=options.preset))
+    device, fast = defaults.device, defaults.precision
+    paths = [("fp32", False, False), (fast, False, False), (fast, True, False), (fast, True, device != "cpu")]
+    dataset = uhm.Dataset(synthetic_arrays(100_000)).to(device)
+    rate = best_product_rate(device, fast, options.seconds)
+    hardware = f"{torch.get_num_threads()} CPU threads" if device == "cpu" else torch.cuda.get_device_name(device)
+    print(f"{defaults.preset} preset, {hardware}, torch {torch.__version__}; {fast} products: {rate / 1e9:.0f} GFLOP/s")
+    print("| algo | path | GFLOP | ms an update | times eager fp32 | share of the limit |\n" + "|---" * 6 + "|")
+    for algo in options.algos:
+        updates = {}
+        for precision, compile, capture in dict.fromkeys(paths):
+            args = uhm.Args(algo=algo, device=device, preset=defaults.preset, precision=precision)
+            name = f"{'compiled' if compile else 'eager'} {precision}{', CUDA graph' * capture}"
+            if not (compile and options.no_compile):
+                updates[name] = uhm.fast_update(uhm.Agent(args, dataset.units), dataset, compile, capture)
+        flops, times = counted_flops(args, dataset), seconds_per_call(updates, device, options.seconds)
+        for name, seconds in times.items():
+            ratios = f"{times['eager fp32'] / seconds:.2f} | {flops / rate / seconds:.0%}"
+            print(f"| {algo} | {name} | {flops / 1e9:.2f} | {1e3 * seconds:.2f} | {ratios} |", flush=True)
+
+
+def compare_sizes(options: argparse.Namespace) -> None:
+    updates, memory = {}, {}
+    for rows in options.rows:
+        with tempfile.TemporaryDirectory() as folder:
+            arrays: Any = synthetic_arrays(rows)
+            np.savez(path := Path(folder, "rows.npz"), **arrays)
+            del arrays
+            tracemalloc.start()
+            dataset = uhm.load_dataset(uhm.Args(dataset=path), None)
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+        kept = sum(value.nbytes for value in vars(dataset).values() if isinstance(value, torch.Tensor))
+        memory[rows] = f"{kept / 1e6:.0f} | {peak / kept:.2f}"
+        agent = uhm.Agent(uhm.Args(device=options.device, preset=options.preset), dataset.units)
+        updates[rows] = uhm.fast_update(agent, dataset.to(agent.args.device), False, agent.step.is_cuda)
+    print("| rows | ms an update | MB kept | peak while loading / kept |\n" + "|---" * 4 + "|")
+    for rows, seconds in seconds_per_call(updates, agent.args.device, options.seconds).items():
+        print(f"| {rows:,} | {1e3 * seconds:.2f} | {memory[rows]} |")
+
+
+def main(words: list[str]) -> None:
+    algos = ["uhm", "td", "dtd", "mbtd", "ghm"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--preset", choices=["paper", "cpu"], default="paper")
+    parser.add_argument("--device", help="default: cuda if there is one")
+    parser.add_argument("--algos", nargs="+", choices=algos, default=algos)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--seconds", type=float, default=3, help="spent on timing each path")
+    parser.add_argument("--no-compile", action="store_true", help="leave out the compiled paths")
+    parser.add_argument("--scale", action="store_true", help="compare dataset sizes, not paths")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000, 10_000_000], help="the sizes for --scale")
+    options = parser.parse_args(words)
+    torch.set_num_threads(options.threads)
+    try:
+        (compare_sizes if options.scale else compare_paths)(options)
+    except uhm.InputError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
