@@ -187,7 +187,7 @@ def trial(seed: int, linear: bool, gap: float, episodes: int, horizon: int, base
     if linear:  # K·H samples, at the anchors alone
         anchor_features = rng.normal(size=(num_sources, num_sources))
         weights = anchor_weights(truth.weights @ anchor_features, anchor_features)
-        sources = rng.integers(num_sources, size=(horizon, episodes))
+        sources = rng.permutation(horizon * episodes).reshape(horizon, episodes) % num_sources
         rewards, next_states = draw(rng, truth, sources)
         pooled: MDP = fit_linear(weights, sources, rewards, next_states)
     else:  # K episodes of the uniform policy
@@ -233,18 +233,22 @@ def main() -> None:
     if args.trials < 2:
         parser.error("--trials must be at least 2")
     counts, horizons = [64, 256, 1024, 4096], [10, 32, 100, 316, 1000]
-    figure = Figure(figsize=(14, 6.5), layout="constrained")
+    figure = Figure(figsize=(14, 7.5), layout="constrained")
     for row, kind in zip(figure.subplots(2, 4, sharey=True), ["tabular", "linear"], strict=True):
         by_count = [mean_errors(4 * args.trials, kind == "linear", count, 20, False) for count in counts]
         by_horizon = [mean_errors(args.trials, kind == "linear", 256, horizon, True) for horizon in horizons]
+        for result, horizon in zip(by_horizon, horizons, strict=True):  # So few episodes leave per-step counts at 0.
+            scarce = mean_errors(args.trials, kind == "linear", 32, horizon, True)
+            result |= {("evaluation", f"{name}, K = 32"): scarce["evaluation", name] for name in ("pooled", "per step")}
         print(kind, "d_m by H:", *(f"{errors['coverage', 'pooled']:.3f}" for errors in by_horizon))
         sweeps = [("episodes K (H = 20)", counts, by_count), ("horizon H (K = 256)", horizons, by_horizon)]
         panels = [(sweep, task) for sweep in sweeps for task in ("evaluation", "planning")]
         for axes, ((label, sizes, results), task) in zip(row, panels, strict=True):
-            for name in ["pooled", "per step", "importance sampling"]:
+            for name in ["pooled", "per step", "importance sampling", "pooled, K = 32", "per step, K = 32"]:
                 if (task, name) in results[0]:
                     errors = [result[task, name] for result in results]
-                    axes.loglog(sizes, errors, "o-", label=f"{name}: slope {slope(sizes, errors):+.2f}")
+                    style = "o:" if "32" in name else "o-"
+                    axes.loglog(sizes, errors, style, label=f"{name}: slope {slope(sizes, errors):+.2f}")
                     print(f"{kind} {task}, {name}, against {label}: slope {slope(sizes, errors):+.2f};", end=" ")
                     print(f"error {errors[0]:.4f} to {errors[-1]:.4f}")
             axes.set(title=f"{kind} {task}", xlabel=label)

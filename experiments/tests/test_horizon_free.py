@@ -50,8 +50,8 @@ def test_bad_input_is_refused(call, message):
 
 
 def test_plan_matches_brute_force_over_all_policies():
-    rng = np.random.default_rng(5)
-    mdp = TabularMDP(rng.dirichlet(np.full(3, 0.2), (3, 2)), rng.random((3, 2)))
+    climbs = [[[0.9, 0.1, 0], [0.2, 0.8, 0]], [[0.7, 0.3, 0], [0, 0.3, 0.7]], [[0, 0.5, 0.5], [0.1, 0, 0.9]]]
+    mdp = TabularMDP(np.array(climbs), np.array([[0.1, 0], [0.2, 0], [1, 0.8]]))  # Investing pays only early on.
     best = np.zeros(3)
     for choices in itertools.product(range(2), repeat=9):
         occupancy, total = np.eye(3), np.zeros(3)

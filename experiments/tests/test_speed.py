@@ -1,0 +1,23 @@
+import pytest
+
+import uhm
+from experiments import speed
+
+
+def test_counted_flops_equal_a_count_by_hand():
+    dataset = uhm.Dataset(speed.synthetic_arrays(100))
+    args = uhm.Args(algo="td", device="cpu", precision="fp32", width=16, depth=1, batch_size=8)
+    actor, critics, actor_head, critic_heads = 55 * 16 + 16 * 5, 2 * (60 * 16 + 16), 16 * 5, 2 * 16
+    target = actor + critics
+    critic_loss = 2 * critics + critic_heads  # forward, weight gradients, and input gradients above the first layer
+    actor_loss = 2 * actor + actor_head + 2 * critics
+    assert speed.counted_flops(args, dataset) == 2 * 8 * (target + critic_loss + actor_loss)
+
+
+@pytest.mark.slow
+def test_benchmark_reports_each_path_and_size(capsys):
+    common = ["--preset", "cpu", "--device", "cpu", "--seconds", "0.01"]
+    speed.main([*common, "--algos", "td", "--no-compile"])
+    speed.main([*common, "--scale", "--rows", "1000", "2000"])
+    output = capsys.readouterr().out
+    assert "| td | eager fp32 |" in output and "| 1,000 |" in output and "| 2,000 |" in output
