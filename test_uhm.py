@@ -42,7 +42,9 @@ from uhm import Agent, Args, Dataset, InputError
 ROOT = Path(__file__).parent
 ALGOS = ["uhm", "td", "dtd", "mbtd", "ghm"]
 TINY = {"device": "cpu", "precision": "fp32", "width": 16, "reward_width": 16, "depth": 2, "batch_size": 32}
-SMALL = TINY | {"width": 48, "batch_size": 128, "learning_rate": 3e-3, "goal_fraction": 0.0, "ema_rate": 0.1}
+TINY |= {"schedule_fraction": 1}
+SMALL = TINY | {"width": 48, "batch_size": 128, "learning_rate": 3e-3, "ema_rate": 0.1, "activation": "gelu"}
+SMALL |= {"goal_fraction": 0, "flip_fraction": 0, "weight_decay": 0, "round_binary": False}  # the method, unaided
 slow = pytest.mark.slow
 posix = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
@@ -55,11 +57,14 @@ def isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
-def episodes(lengths=(5, 1, 7, 4, 6, 3) * 4, size=3):
-    """D4RL-style arrays of values that every number type holds exactly. Every other episode terminates."""
+def episodes(lengths=(5, 1, 7, 4, 6, 3) * 4):
+    """D4RL-style arrays of values that every number type holds exactly. Every other episode terminates.
+
+    An observation is two numbers and a switch.
+    """
     rng, rows = np.random.default_rng(0), []
     for index, length in enumerate(lengths):
-        path = rng.integers(0, 100, (length + 1, size))
+        path = rng.integers(0, [100, 100, 2], (length + 1, 3))
         for t in range(length):
             ends = t == length - 1
             rows.append(
@@ -359,6 +364,7 @@ def losses_row_by_row(agent, batch, noise, progress):
                 for k in range(args.flow_steps):
                     x1 = x1 + velocity(agent.ema["flow"], x1, k / args.flow_steps, s1, mixed, n - 1) / args.flow_steps
                 x1 = s1 + units.stride * x1 if offset else x1
+                x1[2] = math.copysign(3, x1[2]) if args.round_binary else x1[2]
                 x1[-1] = 4 if x1[-1] > 2 and args.terminal_flag else 0
             w_xi, w_nu = (0, 1) if n == k_max else (lam / (1 - decay), (1 - lam) / (1 - decay))
             a_e = policy(x1, noise.action[1, i])
@@ -377,7 +383,7 @@ def losses_row_by_row(agent, batch, noise, progress):
 @pytest.mark.parametrize(
     "settings",
     [{"preset": "paper"}, {"preset": "cpu"}, {"beta": 0}, {"beta": 1}, {"tail_mass": 1e-8}, {"lambda_final": 0}]
-    + [{"terminal_flag": False}, {"lambda_schedule": False}],
+    + [{"terminal_flag": False}, {"schedule_fraction": 0}, {"schedule_fraction": 0.9}, {"schedule_fraction": 0.5}],
     ids=str,
 )
 def test_loss_and_gradients_equal_the_formulas_row_by_row(settings):
@@ -386,7 +392,7 @@ def test_loss_and_gradients_equal_the_formulas_row_by_row(settings):
     batch, noise = dataset.batch(dataset.rows), agent.draw_noise(len(dataset.rows))
     total, metrics = agent.losses(batch, noise, torch.tensor(0.7))
     total.backward()
-    expected = losses_row_by_row(agent, batch, noise, 0.7 if agent.args.lambda_schedule else 1)
+    expected = losses_row_by_row(agent, batch, noise, min(0.7 / max(agent.args.schedule_fraction, 1e-9), 1))
     assert total.item() == pytest.approx(sum(expected.values()).item(), rel=1e-4)
     for name, loss in expected.items():
         assert metrics[name.replace("flow", "model") + "_loss"] == pytest.approx(loss.item(), rel=1e-4)
@@ -434,7 +440,9 @@ def test_identical_rows_draw_independent_noise():
 @pytest.mark.parametrize("algo", ALGOS)
 def test_update_trains_every_network_and_moves_the_ema_and_schedules(algo):
     dataset = Dataset(episodes())
-    agent = scrambled(make_agent(dataset, algo=algo, total_steps=4, ema_rate=0.25, learning_rate=0.01))
+    agent = scrambled(
+        make_agent(dataset, algo=algo, total_steps=4, decay_fraction=0.5, ema_rate=0.25, learning_rate=0.01)
+    )
     built = {"critic", "actor"} | (set() if algo in ("td", "dtd") else {"flow", "reward"})
     assert set(dict(agent.named_children())) == built | {"ema"}
     for lam, rate in [(0, 0.01), (1 / 2, 0.01), (2 / 3, 0.01), (3 / 4, 0.005)]:
@@ -451,8 +459,8 @@ def test_update_trains_every_network_and_moves_the_ema_and_schedules(algo):
 
 
 @slow
-@pytest.mark.parametrize(("beta", "flow_output"), [(0, "velocity"), (1, "offset")])
-def test_model_learns_a_linear_gaussian_system(beta, flow_output):
+@pytest.mark.parametrize("beta", [0, 1])
+def test_model_learns_a_linear_gaussian_system(beta):
     """s' = 0.9 s + a + 0.4 ε. The policy is a = -0.3 s (β = 0), or the data's own, U(-0.5, 0.5) (β = 1)."""
     rng = np.random.default_rng(0)
     actions, states = rng.uniform(-0.5, 0.5, (20_000, 3)), [rng.normal(0, 1.2, 20_000)]
@@ -461,8 +469,8 @@ def test_model_learns_a_linear_gaussian_system(beta, flow_output):
     arrays = {"observations": np.stack(states, 1), "actions": actions, "rewards": 0 * actions, "terminals": 0 * actions}
     arrays["timeouts"] = np.tile([0, 0, 1], (len(actions), 1))
     dataset = Dataset({key: value.ravel() for key, value in arrays.items()})
-    settings = {"beta": beta, "flow_output": flow_output, "flow_steps": 16, "total_steps": 1000, "learning_rate": 0.01}
-    settings |= {"gamma": 0.9, "lambda_final": 0.7, "lambda_schedule": False, "policy_noise": 0, "activation": "gelu"}
+    settings = {"beta": beta, "flow_output": "velocity", "flow_steps": 16, "total_steps": 1000, "learning_rate": 0.01}
+    settings |= {"gamma": 0.9, "lambda_final": 0.7, "schedule_fraction": 0, "policy_noise": 0, "activation": "gelu"}
     agent, (centre, scale) = (
         make_agent(dataset, **SMALL | {"width": 32, "batch_size": 256} | settings),
         dataset.units[:2],
@@ -507,8 +515,9 @@ def check_chain_values(agent, gamma):
 
 @slow
 def test_model_learns_the_chains_modes_and_absorbed_mass(chain):
-    settings = {"gamma": 0.9, "lambda_schedule": False, "flow_steps": 10, "total_steps": 2500, "batch_size": 256}
-    agent = fitted(chain, make_agent(chain, **SMALL | settings | {"flow_output": "velocity", "width": 64}))
+    settings = {"gamma": 0.9, "lambda_final": 0.7, "schedule_fraction": 0, "flow_steps": 16, "total_steps": 1500}
+    settings |= {"learning_rate": 0.01, "batch_size": 256, "depth": 3, "width": 40}
+    agent = fitted(chain, make_agent(chain, **SMALL | settings))
     for start, n in itertools.product(range(4), range(1, agent.final_k_max + 1)):
         states, terminal = agent.predict(np.tile(np.eye(4)[start], (2000, 1)), np.zeros((2000, 1)), n)
         on_a_mode = np.abs(states - np.eye(4)[states.argmax(1)]).max(1) < 0.5
@@ -831,19 +840,25 @@ def test_a_reward_on_a_masked_row_is_kept():
 
 def test_scaling_floors_idle_and_spiky_dimensions():
     rng = np.random.default_rng(0)
-    observations = np.c_[rng.normal(5, 2, 5000), rng.normal(0, 1e-3, 5000), np.arange(5000) == 7, np.full(5000, 0.1)]
+    spikes, switch = np.isin(np.arange(5000), [7, 8]) * np.arange(5000) / 8, 4 + 6 * (rng.random(5000) < 0.1)
+    observations = np.c_[rng.normal(5, 2, 5000), rng.normal(0, 1e-3, 5000), spikes, np.full(5000, 0.1), switch]
     arrays = {"observations": observations, "actions": np.zeros(5000), "rewards": np.zeros(5000)}
     arrays["terminals"] = np.zeros(5000)
-    np.testing.assert_allclose(Dataset(arrays).units.observation_scale, [2, 1e-3, 0.05, 1], rtol=0.03)
-    np.testing.assert_allclose(Dataset(arrays, scale_floor=0.1).units.observation_scale, [2, 0.1, 0.1, 1], rtol=0.03)
-    assert Dataset(arrays).states.abs().max() < 20
+    np.testing.assert_allclose(Dataset(arrays).units.observation_scale, [2, 1e-3, 0.05, 1, 1], rtol=0.03)
+    np.testing.assert_allclose(Dataset(arrays, scale_floor=0.1).units.observation_scale, [2, 0.1, 0.1, 1, 1], rtol=0.03)
+    assert Dataset(arrays).states.abs().max() < 20 and Dataset(arrays).states[:, 4].unique().tolist() == [-3, 3]
+    assert Dataset(arrays).units.binary.tolist() == [False] * 4 + [True, False]
 
 
-def test_goal_fraction_draws_rows_just_before_a_terminal():
-    dataset = Dataset(episodes(lengths=[200, 200]))
-    agent = make_agent(dataset, goal_fraction=0.25, batch_size=4000)
-    entering = uhm.is_terminal(dataset.sample(agent).next_state).float().mean()
-    assert entering == pytest.approx(0.25 / 10 + 0.75 / 400, rel=0.25)
+def test_fractions_draw_the_rows_just_before_a_terminal_or_a_flip():
+    rows = np.arange(400)
+    arrays = {"observations": np.c_[rows, rows > 100], "actions": rows, "rewards": rows, "terminals": rows == 200}
+    dataset = Dataset(arrays)
+    assert (dataset.flip_rows.tolist(), dataset.goal_rows.tolist()) == ([97, 98, 99, 100], [197, 198, 199, 200])
+    agent = make_agent(dataset, goal_fraction=0.2, flip_fraction=0.5, batch_size=20_000)
+    drawn = in_user_units(dataset, dataset.sample(agent).state)[:, 0].round()
+    assert np.isin(drawn, dataset.goal_rows).mean() == pytest.approx(0.2 + 0.4 / 100, abs=0.01)
+    assert np.isin(drawn, dataset.flip_rows).mean() == pytest.approx(0.4 + 0.4 / 100, abs=0.01)
 
 
 def test_the_agent_answers_in_the_users_units():

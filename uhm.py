@@ -80,7 +80,7 @@ class Args:
 
     gamma: float | None = None  # γ, the discount
     lambda_final: float | None = None  # λ_f, the trace parameter at the end of training
-    lambda_schedule: bool = True  # raise λ from 0 to λ_f; without it, λ is λ_f throughout
+    schedule_fraction: float | None = None  # the share of training in which λ rises from 0 to λ_f; 0 is no schedule
     tail_mass: float = 0.2  # q, the mass of the longest horizons, which is moved to k_max
     beta: float = 0.3  # β, the chance that the model bootstraps with the data's next action, not the policy's
     terminal_flag: bool = True  # let generated states be terminal
@@ -92,6 +92,7 @@ class Args:
     total_steps: int | None = None  # number of updates
     batch_size: int | None = None  # rows in an update
     learning_rate: float | None = None  # Adam's step size
+    weight_decay: float | None = None  # AdamW's
     decay_fraction: float | None = None  # the last share of training, over which the step size falls to 0
     goal_fraction: float | None = None  # the chance that a row is drawn from just before a terminal state
     flip_fraction: float | None = None  # the same, for rows just before a two-valued observation flips
@@ -99,7 +100,7 @@ class Args:
     width: int | None = None  # units in a hidden layer
     reward_width: int | None = None  # the same, for the reward net
     depth: int | None = None  # hidden layers in each network
-    activation: Literal["gelu", "relu"] | None = None  # the networks' nonlinearity
+    activation: Literal["gelu", "relu", "sine"] | None = None  # sine: ReLU, but sin first in the actor and critic
     flow_output: Literal["velocity", "offset"] | None = None  # what the flow predicts: v, or x1's offset from s
 
     precision: Literal["fp32", "bf16"] | None = None  # of hidden layers in training (None: bf16 where it is native)
@@ -112,27 +113,29 @@ class Args:
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "total_steps":    {"paper": 1_000_000,  "cpu": 40_000},
-    "batch_size":     {"paper": 256,        "cpu": 256},
-    "learning_rate":  {"paper": 3e-4,       "cpu": 1e-3},
-    "decay_fraction": {"paper": 0.0,        "cpu": 0.5},
-    "goal_fraction":  {"paper": 0.0,        "cpu": 0.03},
-    "flip_fraction":  {"paper": 0.0,        "cpu": 0.35},
-    "round_binary":   {"paper": False,      "cpu": True},
-    "ema_rate":       {"paper": 0.005,      "cpu": 0.05},
-    "policy_noise":   {"paper": 0.2,        "cpu": 0.05},
-    "width":          {"paper": 512,        "cpu": 192},
-    "reward_width":   {"paper": 512,        "cpu": 32},
-    "depth":          {"paper": 4,          "cpu": 3},
-    "activation":     {"paper": "gelu",     "cpu": "relu"},
-    "flow_output":    {"paper": "velocity", "cpu": "offset"},
-    "flow_steps":     {"paper": 5,          "cpu": 2},
+    "total_steps":       {"paper": 1_000_000,  "cpu": 100_000},
+    "batch_size":        {"paper": 256,        "cpu": 256},
+    "learning_rate":     {"paper": 3e-4,       "cpu": 1e-3},
+    "weight_decay":      {"paper": 0.0,        "cpu": 0.15},
+    "decay_fraction":    {"paper": 0.0,        "cpu": 0.7},
+    "goal_fraction":     {"paper": 0.0,        "cpu": 0.03},
+    "flip_fraction":     {"paper": 0.0,        "cpu": 0.3},
+    "schedule_fraction": {"paper": 1.0,        "cpu": 0.15},
+    "round_binary":      {"paper": False,      "cpu": True},
+    "ema_rate":          {"paper": 0.005,      "cpu": 0.05},
+    "policy_noise":      {"paper": 0.2,        "cpu": 0.05},
+    "width":             {"paper": 512,        "cpu": 160},
+    "reward_width":      {"paper": 512,        "cpu": 32},
+    "depth":             {"paper": 4,          "cpu": 3},
+    "activation":        {"paper": "gelu",     "cpu": "sine"},
+    "flow_output":       {"paper": "velocity", "cpu": "offset"},
+    "flow_steps":        {"paper": 5,          "cpu": 2},
 }  # fmt: skip
 
 # The task is OGBench's default and λ_f is the paper's. γ, α and the reward are our choices: see docs/method.md.
 ENVIRONMENT_COLUMNS = ("task", "lambda_final", "gamma", "alpha", "reward")
 ENVIRONMENTS = {  # The first pattern that begins the name applies.
-    "pointmaze":               (1, 0.8, 0.995, 0.003, "sparse"),
+    "pointmaze":               (1, 0.8, 0.995, 0.002, "sparse"),
     "antmaze-giant":           (1, 0.8, 0.995, 0.003, "sparse"),
     "antmaze":                 (1, 0.8, 0.99,  0.003, "sparse"),
     "humanoidmaze-giant":      (1, 0.9, 0.995, 0.01,  "sparse"),
@@ -142,7 +145,7 @@ ENVIRONMENTS = {  # The first pattern that begins the name applies.
     "cube-double":             (2, 0.8, 0.99,  0.1,   "dense"),
     "cube-(triple|quadruple)": (2, 0.9, 0.99,  0.1,   "dense"),
     "scene":                   (2, 0.8, 0.99,  0.1,   "sparse"),
-    "puzzle-3x3":              (4, 0.8, 0.999, 0.06,  "sparse"),
+    "puzzle-3x3":              (4, 0.8, 0.999, 0.08,  "sparse"),
     "puzzle-4x4":              (4, 0.8, 0.99,  0.3,   "dense"),
     "puzzle-4x[56]":           (2, 0.9, 0.99,  0.3,   "dense"),
     "":                        (None, 0.8, 0.99, 0.03, None),  # not OGBench
@@ -161,7 +164,7 @@ LIMITS: list[tuple[str, Callable[[Any], bool], str]] = [
     ("gamma|lambda_final", lambda x: 0 <= x < 1, "at least 0 and below 1"),
     ("tail_mass|ema_rate", lambda x: 0 < x <= 1, "above 0 and at most 1"),
     ("beta|.*_fraction", lambda x: 0 <= x <= 1, "from 0 to 1"),
-    ("alpha|policy_noise|learning_rate|seed|eval_episodes", lambda x: 0 <= x < 2**63, "finite and at least 0"),
+    ("alpha|.*_noise|.*_rate|.*_decay|seed|eval_episodes", lambda x: 0 <= x < 2**63, "finite and at least 0"),
     (".*_steps|.*_every|.*width|depth|batch_size|dataset_episodes", lambda x: x >= 1, "at least 1"),
     ("task", lambda x: 1 <= x <= 5, "from 1 to 5"),
 ]
@@ -254,20 +257,20 @@ def is_terminal(state: Tensor) -> Tensor:
 class MLP(nn.Module):
     def __init__(self, args: Any, inputs: int, width: int, outputs: int, layer_norm: bool = False) -> None:
         super().__init__()
-        self.hidden = nn.Sequential()
-        for layer in range(args.depth):
-            self.hidden.append(nn.Linear(width if layer else inputs, width))
-            self.hidden.append(nn.LayerNorm(width) if layer_norm else nn.Identity())
-            self.hidden.append(nn.GELU() if args.activation == "gelu" else nn.ReLU())
+        sizes, norm = [inputs] + [width] * (args.depth - 1), nn.LayerNorm if layer_norm else nn.Identity
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(size, width), norm(width)) for size in sizes)
+        self.activations: list[Any] = [nn.functional.gelu if args.activation == "gelu" else torch.relu] * args.depth
+        if args.activation == "sine" and layer_norm:  # Periodic features tell similar states apart early on.
+            self.activations[0] = lambda x: torch.sin(2 * x)
         self.head = nn.Linear(width, outputs)
-        with torch.no_grad():  # Start near 0: the data's mean reward and value, and an unsaturated tanh.
-            self.head.weight *= 0.1
-            self.head.bias.zero_()
+        self.head.weight.data *= 0.1  # Start near the data's mean value, and with an unsaturated tanh.
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        features = self.hidden(torch.cat(inputs, dim=-1))
-        with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):  # bf16 rounds -150.4 to -150.
-            return self.head(features.float())
+        x = torch.cat(inputs, dim=-1)
+        for layer, activation in zip(self.layers, self.activations, strict=True):
+            x = activation(layer(x))
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):  # bf16 would round -150.4 to -150.
+            return self.head(x.float())
 
 
 class Flow(nn.Module):
@@ -357,7 +360,7 @@ class Agent(nn.Module):
         typical_return = 1 / (1 - settings.gamma * (1 - units.terminal_rate))  # of a reward of 1 at every step
 
         self.critic = Critic(settings, *dims, units.mean_reward * typical_return, typical_return)
-        self.actor = MLP(settings, self.state_dim - 1, settings.width, self.action_dim)
+        self.actor = MLP(settings, self.state_dim - 1, settings.width, self.action_dim, settings.activation == "sine")
         self.ema = nn.ModuleDict({"critic": copy.deepcopy(self.critic), "actor": copy.deepcopy(self.actor)})
         if settings.algo not in ("td", "dtd"):
             self.reward = MLP(settings, sum(dims) - 1, settings.reward_width, 1)
@@ -371,8 +374,8 @@ class Agent(nn.Module):
         self.followers = list(self.ema.parameters())
         self.leaders = [weight for name in self.ema for weight in getattr(self, name).parameters()]
         self.rate = torch.tensor(settings.learning_rate, device=settings.device)
-        trained = [weight for weight in self.parameters() if weight.requires_grad]
-        self.optimizer = torch.optim.Adam(trained, self.rate, fused=True, capturable=True)
+        trained, decay = [weight for weight in self.parameters() if weight.requires_grad], settings.weight_decay
+        self.optimizer = torch.optim.AdamW(trained, self.rate, weight_decay=decay, fused=True, capturable=True)
 
     def policy(self, state: Tensor, noise: Tensor) -> Tensor:
         """π: the EMA actor, smoothed as in TD3."""
@@ -461,7 +464,8 @@ class Agent(nn.Module):
     def losses(self, batch: Batch, noise: Noise, progress: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The summed loss and its metrics: a pure function of the weights and these arguments."""
         args = self.args
-        lam = scheduled_lambda(progress if args.lambda_schedule else torch.ones_like(progress), args.lambda_final)
+        risen = progress / args.schedule_fraction if args.schedule_fraction else torch.ones_like(progress)
+        lam = scheduled_lambda(risen.clamp(max=1), args.lambda_final)
         k_max = max_horizon(lam, args.gamma, args.tail_mass)
         with torch.no_grad():
             future = getattr(self, f"{args.algo}_future")(batch, noise, lam, k_max)
@@ -1114,8 +1118,7 @@ def train(args: Args, dataset: Dataset | Mapping[str, Any] | None = None) -> Age
         agent = Agent(settings, dataset.units)
         run, data, done = Run(agent, dataset.summary), dataset.summary, int(agent.step)
 
-        task = f"{settings.env_id or 'no simulator'}" + (f", task {settings.task}" if settings.task else "")
-        print(f"task    {task}; {settings.algo}, seed {settings.seed}")
+        print(f"task    {env.spec.id if env else 'no simulator'}; {settings.algo}, seed {settings.seed}")
         print(f"data    {data['origin']}; {data['rows']:,} rows, {data['terminal_rows']:,} success or terminal rows")
         print(f"device  {settings.device}, {settings.precision}")
         print(f"preset  {settings.preset}; {settings.total_steps:,} updates, {done:,} done")

@@ -29,7 +29,7 @@ import uhm  # noqa: E402
 from experiments.tables import paper_scores  # noqa: E402
 
 VARIANTS = {algo: f"--algo {algo}" for algo in ("uhm", "td", "dtd", "mbtd", "ghm")} | {
-    "no-schedule": "--no-lambda-schedule",
+    "no-schedule": "--schedule-fraction 0",
     "no-flag": "--no-terminal-flag",
     "beta-0": "--beta 0",
     "beta-1": "--beta 1",
