@@ -44,7 +44,7 @@ ALGOS = ["uhm", "td", "dtd", "mbtd", "ghm"]
 TINY = {"device": "cpu", "precision": "fp32", "width": 16, "reward_width": 16, "depth": 2, "batch_size": 32}
 TINY |= {"schedule_fraction": 1}
 SMALL = TINY | {"width": 48, "batch_size": 128, "learning_rate": 3e-3, "ema_rate": 0.1, "activation": "gelu"}
-SMALL |= {"goal_fraction": 0, "flip_fraction": 0, "weight_decay": 0, "round_binary": False}  # the method, unaided
+SMALL |= {"goal_fraction": 0, "flip_fraction": 0, "round_binary": False}  # the method, unaided
 slow = pytest.mark.slow
 posix = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
@@ -850,15 +850,15 @@ def test_scaling_floors_idle_and_spiky_dimensions():
     assert Dataset(arrays).units.binary.tolist() == [False] * 4 + [True, False]
 
 
-def test_fractions_draw_the_rows_just_before_a_terminal_or_a_flip():
+def test_fractions_draw_the_rows_near_a_terminal_or_a_flip():
     rows = np.arange(400)
     arrays = {"observations": np.c_[rows, rows > 100], "actions": rows, "rewards": rows, "terminals": rows == 200}
     dataset = Dataset(arrays)
-    assert (dataset.flip_rows.tolist(), dataset.goal_rows.tolist()) == ([97, 98, 99, 100], [197, 198, 199, 200])
+    assert (dataset.flip_rows.tolist(), dataset.goal_rows.tolist()) == ([99, 100, 101], list(range(191, 201)))
     agent = make_agent(dataset, goal_fraction=0.2, flip_fraction=0.5, batch_size=20_000)
     drawn = in_user_units(dataset, dataset.sample(agent).state)[:, 0].round()
-    assert np.isin(drawn, dataset.goal_rows).mean() == pytest.approx(0.2 + 0.4 / 100, abs=0.01)
-    assert np.isin(drawn, dataset.flip_rows).mean() == pytest.approx(0.4 + 0.4 / 100, abs=0.01)
+    assert np.isin(drawn, dataset.goal_rows).mean() == pytest.approx(0.2 + 0.4 * 10 / 399, abs=0.01)
+    assert np.isin(drawn, dataset.flip_rows).mean() == pytest.approx(0.4 + 0.4 * 3 / 399, abs=0.01)
 
 
 def test_the_agent_answers_in_the_users_units():

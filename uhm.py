@@ -92,10 +92,9 @@ class Args:
     total_steps: int | None = None  # number of updates
     batch_size: int | None = None  # rows in an update
     learning_rate: float | None = None  # Adam's step size
-    weight_decay: float | None = None  # AdamW's
     decay_fraction: float | None = None  # the last share of training, over which the step size falls to 0
     goal_fraction: float | None = None  # the chance that a row is drawn from just before a terminal state
-    flip_fraction: float | None = None  # the same, for rows just before a two-valued observation flips
+    flip_fraction: float | None = None  # the same, for rows next to a flip of a two-valued observation
     round_binary: bool | None = None  # round a generated two-valued observation to the nearer value
     width: int | None = None  # units in a hidden layer
     reward_width: int | None = None  # the same, for the reward net
@@ -113,13 +112,12 @@ class Args:
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "total_steps":       {"paper": 1_000_000,  "cpu": 100_000},
+    "total_steps":       {"paper": 1_000_000,  "cpu": 80_000},
     "batch_size":        {"paper": 256,        "cpu": 256},
     "learning_rate":     {"paper": 3e-4,       "cpu": 1e-3},
-    "weight_decay":      {"paper": 0.0,        "cpu": 0.15},
-    "decay_fraction":    {"paper": 0.0,        "cpu": 0.7},
+    "decay_fraction":    {"paper": 0.0,        "cpu": 0.5},
     "goal_fraction":     {"paper": 0.0,        "cpu": 0.03},
-    "flip_fraction":     {"paper": 0.0,        "cpu": 0.3},
+    "flip_fraction":     {"paper": 0.0,        "cpu": 0.4},
     "schedule_fraction": {"paper": 1.0,        "cpu": 0.15},
     "round_binary":      {"paper": False,      "cpu": True},
     "ema_rate":          {"paper": 0.005,      "cpu": 0.05},
@@ -135,7 +133,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 # The task is OGBench's default and λ_f is the paper's. γ, α and the reward are our choices: see docs/method.md.
 ENVIRONMENT_COLUMNS = ("task", "lambda_final", "gamma", "alpha", "reward")
 ENVIRONMENTS = {  # The first pattern that begins the name applies.
-    "pointmaze":               (1, 0.8, 0.995, 0.002, "sparse"),
+    "pointmaze":               (1, 0.8, 0.995, 0.0003, "sparse"),
     "antmaze-giant":           (1, 0.8, 0.995, 0.003, "sparse"),
     "antmaze":                 (1, 0.8, 0.99,  0.003, "sparse"),
     "humanoidmaze-giant":      (1, 0.9, 0.995, 0.01,  "sparse"),
@@ -145,7 +143,7 @@ ENVIRONMENTS = {  # The first pattern that begins the name applies.
     "cube-double":             (2, 0.8, 0.99,  0.1,   "dense"),
     "cube-(triple|quadruple)": (2, 0.9, 0.99,  0.1,   "dense"),
     "scene":                   (2, 0.8, 0.99,  0.1,   "sparse"),
-    "puzzle-3x3":              (4, 0.8, 0.999, 0.08,  "sparse"),
+    "puzzle-3x3":              (4, 0.8, 0.999, 0.06,  "sparse"),
     "puzzle-4x4":              (4, 0.8, 0.99,  0.3,   "dense"),
     "puzzle-4x[56]":           (2, 0.9, 0.99,  0.3,   "dense"),
     "":                        (None, 0.8, 0.99, 0.03, None),  # not OGBench
@@ -164,7 +162,7 @@ LIMITS: list[tuple[str, Callable[[Any], bool], str]] = [
     ("gamma|lambda_final", lambda x: 0 <= x < 1, "at least 0 and below 1"),
     ("tail_mass|ema_rate", lambda x: 0 < x <= 1, "above 0 and at most 1"),
     ("beta|.*_fraction", lambda x: 0 <= x <= 1, "from 0 to 1"),
-    ("alpha|.*_noise|.*_rate|.*_decay|seed|eval_episodes", lambda x: 0 <= x < 2**63, "finite and at least 0"),
+    ("alpha|.*_noise|.*_rate|seed|eval_episodes", lambda x: 0 <= x < 2**63, "finite and at least 0"),
     (".*_steps|.*_every|.*width|depth|batch_size|dataset_episodes", lambda x: x >= 1, "at least 1"),
     ("task", lambda x: 1 <= x <= 5, "from 1 to 5"),
 ]
@@ -374,8 +372,8 @@ class Agent(nn.Module):
         self.followers = list(self.ema.parameters())
         self.leaders = [weight for name in self.ema for weight in getattr(self, name).parameters()]
         self.rate = torch.tensor(settings.learning_rate, device=settings.device)
-        trained, decay = [weight for weight in self.parameters() if weight.requires_grad], settings.weight_decay
-        self.optimizer = torch.optim.AdamW(trained, self.rate, weight_decay=decay, fused=True, capturable=True)
+        trained = [weight for weight in self.parameters() if weight.requires_grad]
+        self.optimizer = torch.optim.Adam(trained, self.rate, fused=True, capturable=True)
 
     def policy(self, state: Tensor, noise: Tensor) -> Tensor:
         """π: the EMA actor, smoothed as in TD3."""
@@ -634,10 +632,11 @@ class Dataset:
         self.states, self.successors = torch.from_numpy(states), torch.from_numpy(successors)
         self.actions, self.rewards = torch.from_numpy((actions - middle) / reach), torch.tensor(rewards / reward_scale)
         self.rows = torch.from_numpy(np.r_[moves, np.flatnonzero(at_goal)])  # Goals stay, to teach that they are 0.
-        near = np.stack([(on != on[successors]).any(1) for on in (states[:, -1:], (states > 0)[:, binary])])
-        for _ in range(3):  # The flag, or a two-valued observation, changes within four steps.
-            near |= near[:, successors]
-        self.goal_rows, self.flip_rows = (torch.from_numpy(np.flatnonzero(rows)) for rows in near)
+        ahead = functools.reduce(lambda rows, _: successors[rows], range(10), moves)  # ten steps on
+        self.goal_rows = torch.from_numpy(moves[states[ahead, -1] > 0])
+        switches = (states > 0)[:, binary]
+        flips = (switches != switches[successors]).any(1)
+        self.flip_rows = torch.from_numpy(moves[(flips | flips[successors] | np.roll(flips, 1))[moves]])
 
     def to(self, device: str) -> "Dataset":
         vars(self).update({key: value.to(device) for key, value in vars(self).items() if isinstance(value, Tensor)})
