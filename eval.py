@@ -42,7 +42,8 @@ def show_agent(options: Options) -> None:
     require(args.env_id, f"{options.path} was trained without a simulator; name one with --env-id")
     imports_module = ":" in args.env_id and not options.env_id  # A file must not choose what code runs.
     require(not imports_module, f"{args.env_id} imports a module; if you trust it, repeat it with --env-id")
-    task = agent.args.task if args.env_id == agent.args.env_id else args.task
+    own_task = args.env_id == agent.args.env_id and "-task" not in (options.env_id or "")
+    task = agent.args.task if own_task else args.task
 
     rendering = {"render_mode": "rgb_array"} if options.video and args.env_id not in uhm.OGBENCH else {}
     with uhm.make_env(args.env_id, task, **rendering) as env:

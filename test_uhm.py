@@ -469,7 +469,7 @@ def test_model_learns_a_linear_gaussian_system(beta):
     arrays = {"observations": np.stack(states, 1), "actions": actions, "rewards": 0 * actions, "terminals": 0 * actions}
     arrays["timeouts"] = np.tile([0, 0, 1], (len(actions), 1))
     dataset = Dataset({key: value.ravel() for key, value in arrays.items()})
-    settings = {"beta": beta, "flow_output": "velocity", "flow_steps": 16, "total_steps": 1000, "learning_rate": 0.01}
+    settings = {"beta": beta, "flow_output": "velocity", "flow_steps": 24, "total_steps": 1500, "learning_rate": 0.01}
     settings |= {"gamma": 0.9, "lambda_final": 0.7, "schedule_fraction": 0, "policy_noise": 0, "activation": "gelu"}
     agent, (centre, scale) = (
         make_agent(dataset, **SMALL | {"width": 32, "batch_size": 256} | settings),
@@ -515,7 +515,7 @@ def check_chain_values(agent, gamma):
 
 @slow
 def test_model_learns_the_chains_modes_and_absorbed_mass(chain):
-    settings = {"gamma": 0.9, "lambda_final": 0.7, "schedule_fraction": 0, "flow_steps": 16, "total_steps": 1500}
+    settings = {"gamma": 0.9, "lambda_final": 0.7, "schedule_fraction": 0, "flow_steps": 16, "total_steps": 2500}
     settings |= {"learning_rate": 0.01, "batch_size": 256, "depth": 3, "width": 40}
     agent = fitted(chain, make_agent(chain, **SMALL | settings))
     for start, n in itertools.product(range(4), range(1, agent.final_k_max + 1)):
@@ -532,7 +532,8 @@ def test_model_learns_the_chains_modes_and_absorbed_mass(chain):
 def test_critic_learns_the_chains_values(chain, algo, precision):
     if precision == "bf16" and algo != "uhm" and not torch.cpu._is_avx512_bf16_supported():
         pytest.skip("emulated bf16 is too slow for all five")
-    settings = {"algo": algo, "precision": precision, "gamma": 0.9, "total_steps": 1000, "flow_steps": 4, "alpha": 1}
+    settings = {"algo": algo, "precision": precision, "gamma": 0.9, "total_steps": 1500, "flow_steps": 4, "alpha": 1}
+    settings |= {"learning_rate": 0.01, "width": 32}
     check_chain_values(fitted(chain, make_agent(chain, **SMALL | settings)), 0.9)
 
 
@@ -544,14 +545,15 @@ def test_cpu_preset_learns_the_chains_values(chain):
 @slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_critic_resolves_small_differences_near_minus_1000(precision):
-    """Two states alternate for ever. Their values differ by 1, and neighbouring bf16 numbers there by 4."""
+    """Two states alternate for ever. Their values differ by a quarter, and neighbouring bf16 numbers there by 4."""
     states = np.arange(2001) % 2
-    arrays = {"observations": states, "rewards": -2.0 * states, "terminals": 0 * states}
+    arrays = {"observations": states, "rewards": -0.75 - 0.5 * states, "terminals": 0 * states}
     dataset = Dataset(arrays | {"actions": np.random.default_rng(0).uniform(-1, 1, len(states))})
     settings = {"precision": precision, "gamma": 0.999, "total_steps": 600, "width": 24, "learning_rate": 1e-3}
+    settings["round_binary"] = True  # At this γ, the level would magnify the flow's blur a thousand times.
     values = fitted(dataset, make_agent(dataset, **SMALL | settings)).value(np.array([[0], [1]]), np.zeros((2, 1)))
-    np.testing.assert_allclose(values, np.linalg.solve([[1, -0.999], [-0.999, 1]], [0, -2]), rtol=0.02)
-    assert values[0] - values[1] == pytest.approx(2 / 1.999, abs=0.25)
+    np.testing.assert_allclose(values, np.linalg.solve([[1, -0.999], [-0.999, 1]], [-0.75, -1.25]), rtol=0.02)
+    assert values[0] - values[1] == pytest.approx(0.5 / 1.999, rel=0.25)
 
 
 @slow
@@ -642,7 +644,7 @@ def test_everything_is_made_on_the_agents_device(algo):
 def test_replayed_graph_equals_eager_bit_for_bit(algo, capsys):
     dataset, streams = Dataset(episodes()), dict.fromkeys(["Stream", "stream", "current_stream"], mock.MagicMock())
     eager, eager_metrics = run_for(dataset, 8, algo=algo)
-    with mock.patch.multiple(torch.cuda, CUDAGraph=RecordedGraph, graph=lambda graph: graph, **streams):
+    with mock.patch.multiple(torch.cuda, CUDAGraph=RecordedGraph, graph=lambda graph, stream: graph, **streams):
         replayed, metrics = run_for(dataset, 8, capture=True, algo=algo)
     assert capsys.readouterr().err == ""
     assert metrics == eager_metrics and same_weights(replayed, eager)
@@ -668,11 +670,11 @@ def test_compiled_equals_eager_and_never_recompiles(algo, capsys, monkeypatch):
     if algo != "uhm" or not shutil.which("g++"):  # Generating code takes a minute, so the baselines are only traced.
         compile = torch.compile
         monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: compile(*args, **kwargs, backend="eager"))
-    dataset = Dataset(episodes())
+    dataset, settings = Dataset(episodes()), {"depth": 1} if algo == "uhm" else {"precision": "bf16"}
     with torch._dynamo.config.patch(error_on_recompile=True):
-        compiled, metrics = run_for(dataset, 6, compile=True, algo=algo, depth=1)
+        compiled, metrics = run_for(dataset, 6, compile=True, algo=algo, **settings)
     assert "warning: training without" not in capsys.readouterr().err
-    eager, eager_metrics = run_for(dataset, 6, algo=algo, depth=1)
+    eager, eager_metrics = run_for(dataset, 6, algo=algo, **settings)
     assert len({row["lambda"] for row in metrics}) == 6
     assert metrics == [pytest.approx(row, rel=1e-4) for row in eager_metrics]
     torch.testing.assert_close(compiled.state_dict(), eager.state_dict(), atol=1e-4, rtol=0)
@@ -724,12 +726,21 @@ class TestOnCuda:
             torch.cuda.set_sync_debug_mode("default")
         assert first["q_mean"] != second["q_mean"] and first["lambda"] == 0 < second["lambda"]
 
+    def test_a_failed_capture_leaves_a_working_update(self):
+        code = "import test_uhm as t; sample = t.Dataset.sample\n"  # in a process of its own, which it may spoil
+        code += "t.Dataset.sample = lambda data, agent: (agent.step.item(), sample(data, agent))[1]\n"
+        run = command(
+            code + "t.run_for(t.Dataset(t.episodes()), 3, capture=True, device='cuda')", script="-c", cwd=ROOT
+        )
+        assert run.returncode == 0 and "without a CUDA graph" in run.stderr, run.stderr
+
     def test_resumed_run_matches_and_loads_on_a_cpu(self):
         args = Args(**TINY | {"device": "cuda"}, total_steps=40, log_every=10, checkpoint_every=15)
         whole = uhm.train(replace(args, run_dir="whole"), episodes())
         with failing_save(3, OSError()), pytest.raises(OSError):
             uhm.train(replace(args, run_dir="parts"), episodes())
         uhm.train(replace(args, run_dir="parts"), episodes())
+        assert not torch.load("parts/checkpoint.pt", weights_only=True)["weights"]["step"].is_cuda
         torch.testing.assert_close(uhm.load("parts").state_dict(), whole.cpu().state_dict(), atol=1e-4, rtol=0)
 
 
@@ -838,6 +849,13 @@ def test_a_reward_on_a_masked_row_is_kept():
     assert transitions(Dataset(arrays | {"terminals": [0, 0, 1]})) == [(0, 0, 1, False, 1), (1, 5, 1, True, None)]
 
 
+def test_mixed_layouts_never_join_episodes_or_invent_terminals():
+    arrays = {"observations": np.arange(4), "actions": np.arange(4) / 10, "rewards": np.ones(4)}
+    with_timeouts = {"masks": np.ones(4), "terminals": np.zeros(4), "timeouts": [0, 1, 0, 1]}
+    for flags in [with_timeouts, {"valids": [1, 0, 1, 0], "terminals": np.ones(4)}]:
+        assert transitions(Dataset(arrays | flags)) == [(0, 1, 1, False, 1), (2, 1, 3, False, 3)]
+
+
 def test_scaling_floors_idle_and_spiky_dimensions():
     rng = np.random.default_rng(0)
     spikes, switch = np.isin(np.arange(5000), [7, 8]) * np.arange(5000) / 8, 4 + 6 * (rng.random(5000) < 0.1)
@@ -905,6 +923,7 @@ def save(path, arrays):
         return np.savez_compressed(path, **arrays)
     with pytest.importorskip("h5py").File(path, "w") as file:
         file.update({key: value for key, value in arrays.items() if value.dtype != object} | {"infos/goal": [1]})
+        file["dangling"] = pytest.importorskip("h5py").SoftLink("/nowhere")
 
 
 VARIANTS = {
@@ -1189,6 +1208,14 @@ def test_finished_and_changed_runs():
         with pytest.raises(InputError, match="data fingerprint was"):
             uhm.train(args, episodes() | {"rewards": 2 * episodes()["rewards"]})
     assert before == {path: path.read_bytes() for path in Path("run").iterdir()}
+
+
+def test_an_old_result_does_not_outlive_its_checkpoint():
+    uhm.train(Args(**RUN, run_dir="run"), episodes())
+    Path("run/checkpoint.pt").unlink()
+    with failing_save(2, KeyboardInterrupt()), pytest.raises(KeyboardInterrupt):
+        uhm.train(Args(**RUN, run_dir="run", beta=0), episodes())
+    assert not Path("run/result.json").exists()
 
 
 def test_different_settings_or_data_never_share_a_default_folder():

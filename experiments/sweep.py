@@ -75,9 +75,9 @@ class Job:
             return False
         config = json.loads((self.folder / "config.json").read_bytes())
         wanted = uhm.resolve(uhm.Args(**{"preset": config["preset"]} | self.given() | {"device": "cpu"}))
-        return all(
-            config[key] == value for key, value in asdict(wanted).items() if key not in uhm.FREE_SETTINGS.split()
-        )
+        free = set(uhm.FREE_SETTINGS.split()) - {"dataset"}
+        same_origin = wanted.data_source in ("auto", config["data"]["origin"]) or wanted.dataset is not None
+        return same_origin and all(config[key] == value for key, value in asdict(wanted).items() if key not in free)
 
     def given(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self.args()).items() if value is not None}

@@ -18,7 +18,8 @@ import uhm
 POOLED = {"seed", "task", *uhm.FREE_SETTINGS.split()}
 LEGEND = (
     "Ours: success in % (or the return), the mean of the last three evaluations, averaged over tasks within a seed, "
-    "then over seeds, with a 95% Student t interval. Paper: the mean of all five tasks on the official data."
+    "then over seeds, with a 95% Student t interval. "
+    "Paper: that algorithm, unablated, on all five tasks and the official data."
 )
 
 
@@ -86,7 +87,7 @@ def variant_label(config: dict[str, Any]) -> str:
     defaults.eval_every = math.ceil(config["total_steps"] / 10)
     keys = [field.name for field in fields(uhm.Args) if field.name not in POOLED | {"algo", "eval_episodes"}]
     changes = [f"{key}={config[key]}" for key in keys if key in config and config[key] != getattr(defaults, key)]
-    return ", ".join([config["algo"], f"{config['preset']} preset", *changes])
+    return ", ".join([config["algo"], f"{config['preset']} preset", config["precision"], *changes])
 
 
 def group_runs(runs: list[Run], by_task: bool = False) -> tuple[list[Group], list[str]]:

@@ -118,12 +118,18 @@ def test_prediction_errors_compare_with_the_state_n_steps_on(monkeypatch):
 
 
 @pytest.mark.slow
-def test_pictures_and_video_on_a_headless_machine():
+def test_pictures_of_a_maze_model(run_eval):
     train("pointmaze-medium-navigate", 2, 2)
-    words = [sys.executable, cli.__file__, "run", "--futures", "f.png", "--errors", "e.png", "--video", "v.gif"]
-    headless = {name: value for name, value in os.environ.items() if name != "DISPLAY"}
+    run_eval("run", "--futures", "f.png", "--errors", "e.png")
+    assert all(np.array(Image.open(name)).std() > 10 for name in ("f.png", "e.png"))
+
+
+@pytest.mark.slow
+def test_video_on_a_headless_machine():
+    train("cube-single-play", 28, 5)
+    words = [sys.executable, cli.__file__, "run", "--video", "v.gif"]
+    headless = {name: value for name, value in os.environ.items() if name not in ("DISPLAY", "MUJOCO_GL")}
     done = subprocess.run(words, capture_output=True, text=True, env=headless)
-    assert all(np.array(Image.open(name)).std() > 10 for name in ("f.png", "e.png")), done.stderr
     if "cannot render" in done.stderr and not os.environ.get("CI"):
         pytest.skip("this machine has no EGL")
     assert done.returncode == 0, done.stderr

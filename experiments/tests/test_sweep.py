@@ -62,8 +62,8 @@ def test_a_failed_job_stops_no_other_and_only_it_is_tried_again(capsys):
         sweep.main([*grid, "--total-steps", "2"])
     assert "lost.npz: No such file" in capsys.readouterr().out
     assert [run.config["algo"] for run in tables.read_runs(Path("runs"))[0]] == ["td"]
-    for steps, listed in [("2", 1), ("3", 2)]:  # Other settings do not count as done.
-        sweep.main(["--dry-run", *grid, "--total-steps", steps])
+    for change, listed in [([], 1), (["--beta", "0"], 2), (["--dataset", "other.npz"], 2)]:  # These are not done.
+        sweep.main(["--dry-run", *grid, "--total-steps", "2", *change])
         assert capsys.readouterr().out.count("python uhm.py") == listed
 
 
