@@ -46,7 +46,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -132,7 +132,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 # The task is OGBench's default and λ_f is the paper's. γ, α and the reward are our choices: see docs/method.md.
 ENVIRONMENT_COLUMNS = ("task", "lambda_final", "gamma", "alpha", "reward")
-ENVIRONMENTS = {  # The first pattern that begins the name applies.
+ENVIRONMENTS: dict[str, tuple[Any, ...]] = {  # The first pattern that begins the name applies.
     "pointmaze":               (1, 0.8, 0.995, 0.004, "sparse"),
     "antmaze-giant":           (1, 0.8, 0.995, 0.003, "sparse"),
     "antmaze":                 (1, 0.8, 0.99,  0.003, "sparse"),
@@ -203,8 +203,8 @@ def resolve(args: Args) -> Any:
     require(device in devices, f"--device {device} is not available; this machine has {', '.join(devices)}")
     bf16 = torch.cpu._is_avx512_bf16_supported() if device == "cpu" else torch.cuda.get_device_capability(device)[0] > 7
     preset = given.setdefault("preset", "cpu" if device == "cpu" else "paper")
-    filled = {key: values[preset] for key, values in PRESETS.items()} | dict(zip(ENVIRONMENT_COLUMNS, row, strict=True))
-    filled |= {"precision": "bf16" if bf16 else "fp32"} | given
+    filled: Any = {key: values[preset] for key, values in PRESETS.items()} | {"precision": "bf16" if bf16 else "fp32"}
+    filled |= dict(zip(ENVIRONMENT_COLUMNS, row, strict=True)) | given
     filled.setdefault("eval_every", math.ceil(filled["total_steps"] / 10))
     return Args(**filled)
 
@@ -370,7 +370,7 @@ class Agent(nn.Module):
         self.step = nn.Buffer(torch.tensor(0))  # on the device, so that a CUDA graph can advance the schedules
         self.to(settings.device)
 
-        self.followers = list(self.ema.parameters())
+        self.followers: list[Tensor] = list(self.ema.parameters())
         self.leaders = [weight for name in self.ema for weight in getattr(self, name).parameters()]
         self.rate = torch.tensor(settings.learning_rate, device=settings.device)
         trained = [weight for weight in self.parameters() if weight.requires_grad]
@@ -501,7 +501,7 @@ class Agent(nn.Module):
         self.optimizer.step()
         with torch.no_grad():
             torch._foreach_lerp_(self.followers, self.leaders, args.ema_rate)
-            self.step += 1
+            self.step.add_(1)
         return metrics
 
     def standardise(self, *arrays: np.ndarray) -> list[Tensor]:
@@ -688,7 +688,7 @@ def open_arrays(path: Path) -> Iterator[dict[str, Any]]:
     try:
         with path.open("rb") as file:
             is_hdf5 = file.read(4) == b"\x89HDF"
-            with optional("h5py").File(file) if is_hdf5 else zipfile.ZipFile(file) as archive:
+            with cast(Any, optional("h5py").File(file) if is_hdf5 else zipfile.ZipFile(file)) as archive:
                 names = [] if is_hdf5 else [name for name in archive.namelist() if name.endswith(".npy")]
                 yield dict(
                     archive.items() if is_hdf5 else [(name[:-4], NpzArray(archive.open(name))) for name in names]
@@ -898,7 +898,7 @@ def captured(update: Update) -> Update:
     torch.cuda.current_stream().wait_stream(stream)
     with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):  # The first restores it after a failure.
         metrics = update()
-    return lambda: (graph.replay(), metrics)[1]  # A replay refills the same tensors.
+    return lambda: (graph.replay(), metrics)[1]  # type: ignore[func-returns-value]  # A replay refills the metrics.
 
 
 def fast_update(agent: Agent, dataset: Dataset, compile: bool, capture: bool) -> Update:

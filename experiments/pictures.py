@@ -42,7 +42,8 @@ def render(env: Any) -> np.ndarray:
 
 def real_futures(agent: Agent, env: Any, physics: dict[str, Any], action: np.ndarray, steps: int) -> np.ndarray:
     """Where a maze agent is after each step from a saved state: one action, then the noisy policy that UHM models."""
-    maze, positions, noise = env.unwrapped, [], agent.args.policy_noise
+    maze, noise = env.unwrapped, agent.args.policy_noise
+    positions: list[np.ndarray] = []
     maze.set_state(physics["prev_qpos"], physics["prev_qvel"])
     while len(positions) < steps:
         observation, *_ = maze.step(action)

@@ -69,7 +69,8 @@ def counted_flops(args: uhm.Args, dataset: uhm.Dataset) -> int:
 def compare_paths(options: argparse.Namespace) -> None:
     defaults = uhm.resolve(uhm.Args(device=options.device, preset=options.preset))
     device, fast = defaults.device, defaults.precision
-    paths = [("fp32", False, False), (fast, False, False), (fast, True, False), (fast, True, device != "cpu")]
+    paths: list[tuple[Any, bool, bool]] = [("fp32", False, False), (fast, False, False)]
+    paths += [(fast, True, False), (fast, True, device != "cpu")]
     dataset = uhm.Dataset(synthetic_arrays(100_000)).to(device)
     rate = best_product_rate(device, fast, options.seconds)
     hardware = f"{torch.get_num_threads()} CPU threads" if device == "cpu" else torch.cuda.get_device_name(device)

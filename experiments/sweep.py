@@ -14,7 +14,7 @@ import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -67,20 +67,18 @@ class Job:
 
     def settings(self) -> Any:
         """Checked here, where a login node may lack the device that the job will have."""
-        return uhm.resolve(uhm.Args(**asdict(self.args()) | {"device": "cpu"}))
+        return uhm.resolve(replace(self.args(), device="cpu"))
 
     def is_done(self) -> bool:
         """A folder that was finished with other settings is not done: uhm.py then refuses it, and says why."""
         if not (self.folder / "result.json").exists():
             return False
         config = json.loads((self.folder / "config.json").read_bytes())
-        wanted = uhm.resolve(uhm.Args(**{"preset": config["preset"]} | self.given() | {"device": "cpu"}))
+        args = self.args()
+        wanted = uhm.resolve(replace(args, preset=args.preset or config["preset"], device="cpu"))
         free = set(uhm.FREE_SETTINGS.split()) - {"dataset"}
         same_origin = wanted.data_source in ("auto", config["data"]["origin"]) or wanted.dataset is not None
         return same_origin and all(config[key] == value for key, value in asdict(wanted).items() if key not in free)
-
-    def given(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self.args()).items() if value is not None}
 
     def __call__(self) -> None:
         """On a Slurm node. The run is in this process, so that submitit can requeue it on a signal."""
