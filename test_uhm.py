@@ -445,7 +445,7 @@ def test_update_trains_every_network_and_moves_the_ema_and_schedules(algo):
     )
     built = {"critic", "actor"} | (set() if algo in ("td", "dtd") else {"flow", "reward"})
     assert set(dict(agent.named_children())) == built | {"ema"}
-    for lam, rate in [(0, 0.01), (1 / 2, 0.01), (2 / 3, 0.01), (3 / 4, 0.005)]:
+    for lam, rate in [(0, 0.01), (1 / 2, 0.01), (2 / 3, 0.01), (3 / 4, 0.0025)]:
         before = {name: weight.clone() for name, weight in agent.named_parameters()}
         assert agent.update(dataset.sample(agent))["lambda"] == pytest.approx(lam)
         assert agent.optimizer.param_groups[0]["lr"] == pytest.approx(rate)

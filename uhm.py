@@ -92,7 +92,7 @@ class Args:
     total_steps: int | None = None  # number of updates
     batch_size: int | None = None  # rows in an update
     learning_rate: float | None = None  # Adam's step size
-    decay_fraction: float | None = None  # the last share of training, over which the step size falls to 0
+    decay_fraction: float | None = None  # the last share of training, over which the step size falls to 0 as a square
     goal_fraction: float | None = None  # the chance that a row is drawn from just before a terminal state
     flip_fraction: float | None = None  # the same, for rows next to a flip of a two-valued observation
     round_binary: bool | None = None  # round a generated two-valued observation to the nearer value
@@ -112,10 +112,10 @@ class Args:
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "total_steps":       {"paper": 1_000_000,  "cpu": 80_000},
+    "total_steps":       {"paper": 1_000_000,  "cpu": 120_000},
     "batch_size":        {"paper": 256,        "cpu": 256},
     "learning_rate":     {"paper": 3e-4,       "cpu": 1e-3},
-    "decay_fraction":    {"paper": 0.0,        "cpu": 0.5},
+    "decay_fraction":    {"paper": 0.0,        "cpu": 0.6},
     "goal_fraction":     {"paper": 0.0,        "cpu": 0.03},
     "flip_fraction":     {"paper": 0.0,        "cpu": 0.4},
     "schedule_fraction": {"paper": 1.0,        "cpu": 0.15},
@@ -143,7 +143,7 @@ ENVIRONMENTS: dict[str, tuple[Any, ...]] = {  # The first pattern that begins th
     "cube-double":             (2, 0.8, 0.99,  0.1,   "dense"),
     "cube-(triple|quadruple)": (2, 0.9, 0.99,  0.1,   "dense"),
     "scene":                   (2, 0.8, 0.99,  0.1,   "sparse"),
-    "puzzle-3x3":              (4, 0.8, 0.999, 0.06,  "sparse"),
+    "puzzle-3x3":              (4, 0.8, 0.999, 0.08,  "sparse"),
     "puzzle-4x4":              (4, 0.8, 0.99,  0.3,   "dense"),
     "puzzle-4x[56]":           (2, 0.9, 0.99,  0.3,   "dense"),
     "":                        (None, 0.8, 0.99, 0.03, None),  # not OGBench
@@ -497,7 +497,7 @@ class Agent(nn.Module):
         self.optimizer.zero_grad()
         loss.backward()
         if args.decay_fraction:
-            self.rate.copy_(args.learning_rate * ((1 - progress) / args.decay_fraction).clamp(max=1))
+            self.rate.copy_(args.learning_rate * ((1 - progress) / args.decay_fraction).clamp(max=1) ** 2)
         self.optimizer.step()
         with torch.no_grad():
             torch._foreach_lerp_(self.followers, self.leaders, args.ema_rate)
