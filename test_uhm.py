@@ -549,7 +549,7 @@ def test_critic_resolves_small_differences_near_minus_1000(precision):
     states = np.arange(2001) % 2
     arrays = {"observations": states, "rewards": -0.75 - 0.5 * states, "terminals": 0 * states}
     dataset = Dataset(arrays | {"actions": np.random.default_rng(0).uniform(-1, 1, len(states))})
-    settings = {"precision": precision, "gamma": 0.999, "total_steps": 600, "width": 24, "learning_rate": 1e-3}
+    settings = {"precision": precision, "gamma": 0.999, "total_steps": 600, "width": 24, "batch_size": 512}
     settings["round_binary"] = True  # At this γ, the level would magnify the flow's blur a thousand times.
     values = fitted(dataset, make_agent(dataset, **SMALL | settings)).value(np.array([[0], [1]]), np.zeros((2, 1)))
     np.testing.assert_allclose(values, np.linalg.solve([[1, -0.999], [-0.999, 1]], [-0.75, -1.25]), rtol=0.02)

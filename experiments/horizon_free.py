@@ -233,6 +233,8 @@ def main() -> None:
     if args.trials < 2:
         parser.error("--trials must be at least 2")
     counts, horizons = [64, 256, 1024, 4096], [10, 32, 100, 316, 1000]
+    styles = {"pooled": "C0o-", "per step": "C1o-", "importance sampling": "C2o-"}
+    styles |= {"pooled, K = 32": "C0o:", "per step, K = 32": "C1o:"}
     figure = Figure(figsize=(14, 7.5), layout="constrained")
     for row, kind in zip(figure.subplots(2, 4, sharey=True), ["tabular", "linear"], strict=True):
         by_count = [mean_errors(4 * args.trials, kind == "linear", count, 20, False) for count in counts]
@@ -244,10 +246,9 @@ def main() -> None:
         sweeps = [("episodes K (H = 20)", counts, by_count), ("horizon H (K = 256)", horizons, by_horizon)]
         panels = [(sweep, task) for sweep in sweeps for task in ("evaluation", "planning")]
         for axes, ((label, sizes, results), task) in zip(row, panels, strict=True):
-            for name in ["pooled", "per step", "importance sampling", "pooled, K = 32", "per step, K = 32"]:
+            for name, style in styles.items():
                 if (task, name) in results[0]:
                     errors = [result[task, name] for result in results]
-                    style = "o:" if "32" in name else "o-"
                     axes.loglog(sizes, errors, style, label=f"{name}: slope {slope(sizes, errors):+.2f}")
                     print(f"{kind} {task}, {name}, against {label}: slope {slope(sizes, errors):+.2f};", end=" ")
                     print(f"error {errors[0]:.4f} to {errors[-1]:.4f}")
