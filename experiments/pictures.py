@@ -98,6 +98,6 @@ def errors(agent: Agent, env: Any, path: Path) -> None:
     axes, by_horizon = figure.subplots(), prediction_errors(agent, env)
     require(by_horizon, "the episodes are too short to hold a future state")
     axes.plot(list(by_horizon), list(by_horizon.values()), "o-", label=["a model sample", "no change from s"])
-    axes.set(title=env.spec.id, xlabel="horizon n", ylabel="RMS error (standard deviations of the data)", ylim=0)
+    axes.set(title=env.spec.id, xlabel="horizon n", ylabel="RMS error (standardised observations)", ylim=0)
     axes.legend()
     figure.savefig(path, dpi=100)
