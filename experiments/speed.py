@@ -6,7 +6,6 @@ python experiments/speed.py --scale
 
 import argparse
 import functools
-import statistics
 import sys
 import tempfile
 import time
@@ -34,29 +33,28 @@ def synthetic_arrays(rows: int) -> dict[str, np.ndarray]:
 
 
 def seconds_per_call(calls: dict[Any, Callable[[], Any]], device: str, seconds: float) -> dict[Any, float]:
-    """The median of five rounds. The calls take turns, so that a drifting machine affects them alike."""
+    """The fastest of ten rounds, since other load only adds time. The calls take turns, so it affects them alike."""
     wait = torch.cuda.synchronize if device != "cpu" else lambda: None
     times: dict[Any, list[float]] = {name: [] for name in calls}
-    for _ in range(5):
+    for _ in range(10):
         for name, call in calls.items():
             call()
             wait()
             start, count = time.perf_counter(), 0
-            while count < 2 or time.perf_counter() < start + seconds / 5:
+            while count < 2 or time.perf_counter() < start + seconds / 10:
                 call()
                 count += 1
             wait()
             times[name].append((time.perf_counter() - start) / count)
-    return {name: statistics.median(values) for name, values in times.items()}
+    return {name: min(values) for name, values in times.items()}
 
 
-def best_product_rate(device: str, precision: str, seconds: float) -> float:
-    """FLOP/s of the fastest of several square matrix products."""
+def square_products(device: str, precision: str) -> dict[Any, Callable[[], Any]]:
+    """Matrix products of several sizes, each under its number of FLOPs."""
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     matrices = [torch.randn(size, size, device=device, dtype=dtype) for size in (256, 512, 1024)]
     matrices += [torch.randn(8192, 8192, device=device, dtype=dtype)] if device != "cpu" else []
-    calls: dict[Any, Callable[[], Any]] = {len(x): functools.partial(torch.mm, x, x, out=x.clone()) for x in matrices}
-    return max(2 * size**3 / time for size, time in seconds_per_call(calls, device, seconds / 4).items())
+    return {2 * len(x) ** 3: functools.partial(torch.mm, x, x, out=x.clone()) for x in matrices}
 
 
 def counted_flops(args: uhm.Args, dataset: uhm.Dataset) -> int:
@@ -72,10 +70,7 @@ def compare_paths(options: argparse.Namespace) -> None:
     paths: list[tuple[Any, bool, bool]] = [("fp32", False, False), (fast, False, False)]
     paths += [(fast, True, False), (fast, True, device != "cpu")]
     dataset = uhm.Dataset(synthetic_arrays(100_000)).to(device)
-    rate = best_product_rate(device, fast, options.seconds)
-    hardware = f"{torch.get_num_threads()} CPU threads" if device == "cpu" else torch.cuda.get_device_name(device)
-    print(f"{defaults.preset} preset, {hardware}, torch {torch.__version__}; {fast} products: {rate / 1e9:.0f} GFLOP/s")
-    print("| algo | path | GFLOP | ms an update | times eager fp32 | share of the limit |\n" + "|---" * 6 + "|")
+    products, rate, rows = square_products(device, fast), 0.0, []
     for algo in options.algos:
         updates = {}
         for precision, compile, capture in dict.fromkeys(paths):
@@ -83,10 +78,15 @@ def compare_paths(options: argparse.Namespace) -> None:
             name = f"{'compiled' if compile else 'eager'} {precision}{', CUDA graph' * capture}"
             if not (compile and options.no_compile):
                 updates[name] = uhm.fast_update(uhm.Agent(args, dataset.units), dataset, compile, capture)
-        flops, times = counted_flops(args, dataset), seconds_per_call(updates, device, options.seconds)
-        for name, seconds in times.items():
-            ratios = f"{times['eager fp32'] / seconds:.2f} | {flops / rate / seconds:.0%}"
-            print(f"| {algo} | {name} | {flops / 1e9:.2f} | {1e3 * seconds:.2f} | {ratios} |", flush=True)
+        flops, times = counted_flops(args, dataset), seconds_per_call(updates | products, device, options.seconds)
+        rate = max(rate, *(count / times[count] for count in products))
+        rows += [(algo, name, flops, times[name], times["eager fp32"]) for name in updates]
+    hardware = f"{torch.get_num_threads()} CPU threads" if device == "cpu" else torch.cuda.get_device_name(device)
+    print(f"{defaults.preset} preset, {hardware}, torch {torch.__version__}; {fast} products: {rate / 1e9:.0f} GFLOP/s")
+    print("| algo | path | GFLOP | ms an update | times eager fp32 | share of the limit |\n" + "|---" * 6 + "|")
+    for algo, name, flops, seconds, eager in rows:
+        ratios = f"{eager / seconds:.2f} | {flops / rate / seconds:.0%}"
+        print(f"| {algo} | {name} | {flops / 1e9:.2f} | {1e3 * seconds:.2f} | {ratios} |")
 
 
 def compare_sizes(options: argparse.Namespace) -> None:
@@ -116,7 +116,7 @@ def main(words: list[str]) -> None:
     parser.add_argument("--device", help="default: cuda if there is one")
     parser.add_argument("--algos", nargs="+", choices=algos, default=algos)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--seconds", type=float, default=3, help="spent on timing each path")
+    parser.add_argument("--seconds", type=float, default=2, help="spent on timing each path")
     parser.add_argument("--no-compile", action="store_true", help="leave out the compiled paths")
     parser.add_argument("--scale", action="store_true", help="compare dataset sizes, not paths")
     parser.add_argument("--rows", type=int, nargs="+", default=[1_000_000, 10_000_000], help="the sizes for --scale")

@@ -14,6 +14,18 @@ def test_counted_flops_equal_a_count_by_hand():
     assert speed.counted_flops(args, dataset) == 2 * 8 * (target + critic_loss + actor_loss)
 
 
+def test_a_slow_spell_does_not_lower_the_limit(capsys, monkeypatch):
+    spells = iter([1000, 1])
+
+    def fake_times(calls, device, seconds):
+        slowdown = next(spells)
+        return {name: slowdown * (name / 5e9 if isinstance(name, int) else 1) for name in calls}
+
+    monkeypatch.setattr(speed, "seconds_per_call", fake_times)
+    speed.main(["--preset", "cpu", "--device", "cpu", "--algos", "td", "dtd", "--no-compile"])
+    assert "products: 5 GFLOP/s" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_benchmark_reports_each_path_and_size(capsys):
     common = ["--preset", "cpu", "--device", "cpu", "--seconds", "0.01"]
