@@ -1,4 +1,4 @@
-"""Keep a run's logs under experiments/results/, and rebuild the table and curves of docs/results.md from all of them.
+"""Keep a run's logs under experiments/results/, and rebuild the tables and curves of docs/results.md from all of them.
 
 python experiments/publish.py                                  rebuild
 python experiments/publish.py RUN --name NAME [--agent FILE]   add a run first, and perhaps export its agent
@@ -44,9 +44,13 @@ def export_agent(run: Path, path: Path) -> None:
     torch.save({key: saved[key] for key in ("format_version", "args", "units", "weights")}, path)
 
 
-def rebuilt_page(groups: list[tables.Group]) -> str:
-    table = f"<!-- table -->\n{tables.table(groups, 'markdown')}\n<!-- end -->"
-    return re.sub(r"<!-- table -->.*<!-- end -->", lambda _: table, PAGE.read_text(encoding="utf-8"), flags=re.DOTALL)
+def rebuilt_page(runs: list[tables.Run]) -> str:
+    """The page, with the table of all runs and that of the puzzle's tasks filled in between their markers."""
+    page, puzzles = PAGE.read_text(encoding="utf-8"), [run for run in runs if run.config["env_id"] == "puzzle-3x3-play"]
+    whole = tables.table(tables.group_runs(runs)[0], "markdown")
+    tasks = tables.table(tables.group_runs(puzzles, by_task=True)[0], "markdown").removesuffix(tables.LEGEND).strip()
+    filled = {"table": whole, "tasks": tasks}
+    return re.sub(r"(?s)(<!-- (table|tasks) -->\n).*?(?=<!-- end -->)", lambda m: f"{m[1]}{filled[m[2]]}\n", page)
 
 
 def main() -> None:
@@ -66,7 +70,7 @@ def main() -> None:
     groups, gaps = tables.group_runs(runs)
     for note in notes + gaps:
         print(note, file=sys.stderr)
-    PAGE.write_text(rebuilt_page(groups), encoding="utf-8")
+    PAGE.write_text(rebuilt_page(runs), encoding="utf-8")
     tables.curves(groups, PAGE.with_name("curves.png"))
 
 

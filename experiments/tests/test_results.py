@@ -7,7 +7,7 @@ from experiments import publish, tables
 def test_results_page_matches_the_committed_logs():
     runs, notes = tables.read_runs(publish.RESULTS)
     assert runs and not notes
-    assert publish.rebuilt_page(tables.group_runs(runs)[0]) == publish.PAGE.read_text(encoding="utf-8")
+    assert publish.rebuilt_page(runs) == publish.PAGE.read_text(encoding="utf-8")
 
 
 @pytest.mark.slow
@@ -16,4 +16,4 @@ def test_committed_agent_still_loads_and_solves_the_puzzle():
     agent = uhm.load(path)
     assert path.stat().st_size < 5e6 and (agent.args.task, agent.args.seed) == (4, 0)
     # Episodes are chaotic, so another processor draws a new sample. Random presses would almost never solve one.
-    assert uhm.evaluate(agent, uhm.make_env("puzzle-3x3-play", 4), 12)["success"] >= 0.5
+    assert uhm.evaluate(agent, uhm.make_env("puzzle-3x3-play", 4), 12)["success"] >= 0.75
