@@ -1309,6 +1309,25 @@ def test_the_command_continues_after_sigkill_in_a_save_and_after_ctrl_c():
 
 
 @slow
+@posix
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+def test_no_worker_outlives_a_command_that_is_ended_while_it_regenerates(name):
+    flags = flags_for(env_id="pointmaze-medium-navigate", data_source="regenerated", dataset_dir="data")
+    process = subprocess.Popen([sys.executable, ROOT / "uhm.py", *flags], stderr=subprocess.PIPE, process_group=0)
+    try:
+        shown = b""
+        while not re.search(rb" [1-9]\d*/1000", shown):  # The workers have begun.
+            shown += process.stderr.read1()
+            assert process.poll() is None, shown
+        process.send_signal(getattr(signal, name))
+        process.communicate(timeout=120)  # The pipe closes only when every worker has ended too.
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    assert name == "SIGKILL" or (process.returncode, os.listdir("data")) == (130, [])
+
+
+@slow
 def test_the_command_reports_bad_input_in_one_line():
     run = command("--env-id", "puzle-3x3-play")
     assert run.returncode == 1 and re.fullmatch(r"error: .*nearest are puzzle-3x3-play.*\n", run.stderr)

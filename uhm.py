@@ -37,6 +37,7 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 import urllib.request
 import warnings
@@ -690,9 +691,7 @@ def open_arrays(path: Path) -> Iterator[dict[str, Any]]:
             is_hdf5 = file.read(4) == b"\x89HDF"
             with cast(Any, optional("h5py").File(file) if is_hdf5 else zipfile.ZipFile(file)) as archive:
                 names = [] if is_hdf5 else [name for name in archive.namelist() if name.endswith(".npy")]
-                yield dict(
-                    archive.items() if is_hdf5 else [(name[:-4], NpzArray(archive.open(name))) for name in names]
-                )
+                yield dict(archive.items()) if is_hdf5 else {name[:-4]: NpzArray(archive.open(name)) for name in names}
     except (InputError, FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', error)}") from error
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError) as error:
@@ -736,17 +735,16 @@ def make_env(env_id: str, task: int | None = None, **options: Any) -> Any:
 
 def download(path: Path) -> str | None:
     """Fetch one of OGBench's files whole, or return the reason why the host does not offer it."""
-    url = f"{optional('ogbench.utils').DATASET_URL}/{path.name}"
+    url, tqdm = f"{optional('ogbench.utils').DATASET_URL}/{path.name}", optional("tqdm").tqdm
     try:
         response = urllib.request.urlopen(url, timeout=20)
     except (OSError, http.client.HTTPException) as error:
         return f"{url} cannot be reached ({getattr(error, 'reason', error)})"
-    length, tqdm = response.length, optional("tqdm").tqdm
-    with response, atomic_write(path) as file, tqdm(total=length, unit="B", unit_scale=True) as bar:
+    with response, atomic_write(path) as file, tqdm(total=response.length, unit="B", unit_scale=True) as bar:
         with contextlib.suppress(ConnectionError, TimeoutError, http.client.HTTPException):  # The checks below tell.
             while piece := response.read(2**20):
                 bar.update(file.write(piece))
-        whole = length in (None, file.tell()) and zipfile.is_zipfile(file)
+        whole = bar.total in (None, file.tell()) and zipfile.is_zipfile(file)
         require(whole, f"the download of {url} was cut short or damaged, and was not kept; try again")
     return None
 
@@ -758,8 +756,7 @@ STACKING = {"cube-single": (0, 0), "cube-double": (0, 0.25), "cube-triple": (0.0
 
 def maze_script(env: Any, seed: int) -> Script:
     """OGBench's `navigate` recipe: head noisily for one random goal after another."""
-    maze = env.unwrapped
-    free = maze.maze_map == 0
+    maze, free = env.unwrapped, env.unwrapped.maze_map == 0
     up, down, left, right = (np.roll(free, shift, axis) for axis in (0, 1) for shift in (1, -1))
     goals = np.argwhere(free & ~((up == down) & (left == right) & (up != left)))  # anywhere but in a plain corridor
     start, goal = (tuple(cells[np.random.randint(len(cells))]) for cells in (np.argwhere(free), goals))
@@ -773,10 +770,9 @@ def maze_script(env: Any, seed: int) -> Script:
 
 def arm_script(env: Any, seed: int, world: str, noisy: bool) -> Script:
     """OGBench's `play` and `noisy` recipes: its oracles work on one random part after another."""
-    observation, info = env.reset(seed=seed)
+    observation, info = target = env.reset(seed=seed)
     p_stack = np.random.uniform(*STACKING.get(world, (0.5, 0.5)))
-    spread = np.random.uniform(0, 0.1) * np.array([1, 1, 1, 3, 10])
-    style, target = "markov" if noisy else "plan", (observation, info)
+    spread, style = np.random.uniform(0, 0.1) * np.array([1, 1, 1, 3, 10]), "markov" if noisy else "plan"
     while True:
         part = target[1]["privileged/target_task"]
         options = {"min_norm": 0.4} if noisy else {"noise": 0.1, "noise_smoothing": 0.5}
@@ -818,10 +814,15 @@ def record_episode(name: str, seed: int) -> dict[str, np.ndarray]:
     return episode
 
 
+def follow_parent() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A worker leaves Ctrl-C to its parent, and must not outlive a kill.
+    parent: Any = multiprocessing.parent_process()
+    threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()
+
+
 def regenerate(name: str, episodes: int, path: Path) -> None:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else min(os.cpu_count() or 1, 61)
-    spawn, ignore_ctrl_c = multiprocessing.get_context("spawn"), (signal.SIGINT, signal.SIG_IGN)
-    pool = ProcessPoolExecutor(min(cores, episodes), spawn, signal.signal, ignore_ctrl_c)
+    pool = ProcessPoolExecutor(min(cores, episodes), multiprocessing.get_context("spawn"), follow_parent)
     with atomic_write(path) as file, contextlib.ExitStack() as stack:  # An unwritable folder fails before the work.
         stack.callback(pool.shutdown, cancel_futures=True)
         results = pool.map(functools.partial(record_episode, name), range(episodes))
@@ -836,10 +837,9 @@ def find_ogbench_file(args: Any) -> tuple[Path, str]:
     full_sizes = {"giant": 500, "triple": 3000, "4x5": 3000, "quadruple": 5000, "4x6": 5000}
     episodes = args.dataset_episodes or full_sizes.get(name.split("-")[1], 1000)
     official, regenerated = folder / f"{name}-v0.npz", folder / f"{name}-regenerated-{episodes}-episodes.npz"
-    if args.data_source != "regenerated" and official.exists():
-        return official, "official"
-    if args.data_source != "official" and regenerated.exists():
-        return regenerated, "regenerated"
+    for path, origin in [(official, "official"), (regenerated, "regenerated")]:
+        if args.data_source in ("auto", origin) and path.exists():
+            return path, origin
     reason = "--data-source is regenerated" if args.data_source == "regenerated" else download(official)
     if reason is None:
         return official, "official"
@@ -978,8 +978,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 def load(path: str | Path, device: str = "cpu") -> Agent:
     """The agent in a checkpoint file or a run folder."""
-    path = Path(path).expanduser()
-    saved = read_checkpoint(path / "checkpoint.pt" if path.is_dir() else path)
+    saved = read_checkpoint(path / "checkpoint.pt" if (path := Path(path).expanduser()).is_dir() else path)
     agent = Agent(Args(**saved["args"] | {"device": device}), Units(**saved["units"]))
     agent.load_state_dict(saved["weights"])
     return agent
@@ -1135,6 +1134,7 @@ def train(args: Args, dataset: Dataset | Mapping[str, Any] | None = None) -> Age
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # like Ctrl-C, so that no half-written data is left
     try:
         train(optional("tyro").cli(Args))
     except KeyboardInterrupt:
