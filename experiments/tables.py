@@ -148,6 +148,17 @@ def table(groups: list[Group], style: str) -> str:
     return "\n".join([header, "|---" * len(rows[0]) + "|", *body, "", LEGEND])
 
 
+def shared_and_own(groups: list[Group]) -> tuple[str, list[str]]:
+    """What describes all of the groups, and for each its algorithm and whatever else sets it apart."""
+    parts = []
+    for group in groups:
+        tasks = [f"task{'s' * (len(group.tasks) > 1)} {' '.join(map(str, group.tasks))}"] * any(group.tasks)
+        episodes = f"{group.first.config['eval_episodes']} episodes"
+        parts.append([*group.variant.split(", "), group.env, *tasks, group.data, episodes])
+    shared = [part for part in parts[0][1:] if all(part in own for own in parts)]
+    return ", ".join(shared), [", ".join(part for part in own if part not in shared) for own in parts]
+
+
 def curves(groups: list[Group], path: Path) -> None:
     """One panel for each environment. A band is the table's interval, so one seed has none."""
     uhm.optional("matplotlib")
@@ -159,13 +170,11 @@ def curves(groups: list[Group], path: Path) -> None:
     for index, env in enumerate(envs):
         axes = figure.add_subplot(math.ceil(len(envs) / columns), columns, index + 1)
         members = [group for group in groups if group.env == env]
-        parts = [[*group.variant.split(", "), group.data, f"tasks {group.tasks}"] for group in members]
-        for group, own in zip(members, parts, strict=True):
+        for group, label in zip(members, shared_and_own(members)[1], strict=True):
             steps = sorted(group.first.curve)
             by_seed = [np.mean([[run.curve[s] for s in steps] for run in runs], 0) for runs in group.seeds.values()]
             mean, interval = mean_and_interval(by_seed)
-            label = [part for part in own if part == own[0] or not all(part in other for other in parts)]
-            axes.plot(steps, mean, "o-", markersize=3, label=f"{', '.join(label)} (n = {len(by_seed)})")
+            axes.plot(steps, mean, "o-", markersize=3, label=f"{label} (n = {len(by_seed)})")
             axes.fill_between(steps, mean - interval, mean + interval, alpha=0.15)
         is_success = members[0].first.measure == "success"
         axes.set(title=env, xlabel="updates", ylabel="success (%)" if is_success else "return")

@@ -1,3 +1,5 @@
+from dataclasses import asdict
+
 import pytest
 
 import uhm
@@ -7,7 +9,50 @@ from experiments import publish, tables
 def test_results_page_matches_the_committed_logs():
     runs, notes = tables.read_runs(publish.RESULTS)
     assert runs and not notes
-    assert publish.rebuilt_page(runs) == publish.PAGE.read_text(encoding="utf-8")
+    page = publish.PAGE.read_text(encoding="utf-8")
+    assert publish.rebuilt_page(page, runs) == page
+    assert publish.unreported(page, runs) == []
+
+
+def made_up_run(name, score, **settings):
+    config = asdict(uhm.resolve(uhm.Args("scene-play", device="cpu", precision="fp32", run_dir=name, **settings)))
+    return tables.Run(config | {"data": {"origin": "official", "rows": 1000}}, score, {1: score}, "success")
+
+
+RUNS = [
+    made_up_run("td-1", 10, algo="td", seed=1, width=8),
+    made_up_run("uhm-1", 20, seed=1, width=8, beta=1.0),
+    made_up_run("uhm-2", 50, seed=2, width=8, beta=1.0),
+    made_up_run("ghm-1", 0, algo="ghm", seed=1),
+]
+
+
+def test_block_shows_each_seed_of_the_runs_it_names_in_that_order():
+    page = publish.rebuilt_page("before\n<!-- seeds: uhm-* td-* -->\nstale\n<!-- end -->\nafter", RUNS)
+    assert page.splitlines() == [
+        "before",
+        "<!-- seeds: uhm-* td-* -->",
+        "| run | seed 1 | seed 2 | mean |",
+        "| --- | --- | --- | --- |",
+        "| uhm, beta=1.0 | 20.0 | 50.0 | 35.0 |",
+        "| td | 10.0 |  | 10.0 |",
+        "",
+        "All rows: cpu preset, fp32, width=8, scene-play, task 2, official, 1,000 rows, 50 episodes.",
+        "<!-- end -->",
+        "after",
+    ]
+
+
+def test_a_run_that_is_only_drawn_counts_as_unreported(tmp_path):
+    page = "<!-- table: uhm-* td-1 -->\n<!-- end -->\n<!-- all.png: * -->\n<!-- end -->"
+    assert publish.unreported(page, RUNS) == ["ghm-1"]
+    assert "![Learning curves](all.png)" in publish.rebuilt_page(page, RUNS, tmp_path)
+    assert (tmp_path / "all.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_block_that_names_no_run_is_refused():
+    with pytest.raises(uhm.InputError, match=r"runs dtd-\*, and there are none"):
+        publish.rebuilt_page("<!-- seeds: td-* dtd-* -->\n<!-- end -->", RUNS)
 
 
 @pytest.mark.slow
