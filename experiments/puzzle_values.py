@@ -38,8 +38,9 @@ def mean_values(agent: uhm.Agent, data: Path) -> dict[int, float]:
         goal = env.unwrapped._target_button_states
     with uhm.open_arrays(data) as arrays:
         observations, actions = uhm.read_column(arrays, "observations"), uhm.read_column(arrays, "actions")
-        uhm.require(np.shape(arrays.get("button_states")) == (len(actions), 9), "it needs nine 'button_states' a row")
-        presses = presses_left(np.asarray(arrays["button_states"]), goal)
+        boards = np.asarray(arrays.get("button_states"))
+        uhm.require(boards.shape == (len(actions), 9), "it needs nine 'button_states' a row")
+    presses = presses_left(boards, goal)
     means = {}
     for count in np.unique(presses):
         rows = np.flatnonzero(presses == count)
