@@ -54,13 +54,23 @@ def paper_scores() -> dict[str, dict[str, str]]:
 def read_runs(root: Path) -> tuple[list[Run], list[str]]:
     """The finished runs below a folder, and a note on each other one."""
     runs, notes = [], []
-    for folder in sorted({path.parent for name in ("config.json", "command.json") for path in root.rglob(name)}):
+    for folder in sorted(
+        {path.parent for name in ("config.json", "command.json") for path in root.rglob(name)}
+    ):
         if not (folder / "result.json").exists():
-            notes.append(f"{'unfinished' if (folder / 'config.json').exists() else 'never started'}: {folder}")
+            notes.append(
+                f"{'unfinished' if (folder / 'config.json').exists() else 'never started'}: {folder}"
+            )
             continue
         try:
-            config, result = (json.loads((folder / name).read_bytes()) for name in ("config.json", "result.json"))
-            rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines() if line.strip()]
+            config, result = (
+                json.loads((folder / name).read_bytes()) for name in ("config.json", "result.json")
+            )
+            rows = [
+                json.loads(line)
+                for line in (folder / "metrics.jsonl").read_bytes().splitlines()
+                if line.strip()
+            ]
             if result["format_version"] > uhm.FORMAT_VERSION:
                 notes.append(f"from a newer uhm: {folder}")
             elif not result["evaluations"]:
@@ -78,21 +88,33 @@ def data_label(config: dict[str, Any]) -> str:
     """OGBench's tasks relabel one file, so there the fingerprint differs by task and cannot tell the data apart."""
     data = config["data"]
     is_ogbench = data["origin"] in ("official", "regenerated")
-    return f"{data['origin']}, {data['rows']:,} rows" + ("" if is_ogbench else f", {data['fingerprint'][:8]}")
+    return f"{data['origin']}, {data['rows']:,} rows" + (
+        "" if is_ogbench else f", {data['fingerprint'][:8]}"
+    )
 
 
 def variant_label(config: dict[str, Any]) -> str:
     """The algorithm and preset, and each setting that departs from that preset's."""
     defaults = uhm.resolve(uhm.Args(env_id=config["env_id"], preset=config["preset"], device="cpu"))
     defaults.eval_every = math.ceil(config["total_steps"] / 10)
-    keys = [field.name for field in fields(uhm.Args) if field.name not in POOLED | {"algo", "eval_episodes"}]
-    changes = [f"{key}={config[key]}" for key in keys if key in config and config[key] != getattr(defaults, key)]
+    keys = [
+        field.name
+        for field in fields(uhm.Args)
+        if field.name not in POOLED | {"algo", "eval_episodes"}
+    ]
+    changes = [
+        f"{key}={config[key]}"
+        for key in keys
+        if key in config and config[key] != getattr(defaults, key)
+    ]
     return ", ".join([config["algo"], f"{config['preset']} preset", config["precision"], *changes])
 
 
 def group_runs(runs: list[Run], by_task: bool = False) -> tuple[list[Group], list[str]]:
     """Group what may be averaged, and note the tasks that a seed lacks."""
-    alike: dict[tuple[str, str, str, int], dict[int, dict[int, Run]]] = defaultdict(lambda: defaultdict(dict))
+    alike: dict[tuple[str, str, str, int], dict[int, dict[int, Run]]] = defaultdict(
+        lambda: defaultdict(dict)
+    )
     groups, notes = [], []
     for run in runs:
         config = run.config
@@ -107,7 +129,10 @@ def group_runs(runs: list[Run], by_task: bool = False) -> tuple[list[Group], lis
                 notes.append(f"missing: {env} ({variant}), seed {seed}, tasks {missing}")
             for tasks in [(task,) for task in done] if by_task else [tuple(sorted(done))]:
                 by_tasks[tasks][seed] = [done[task] for task in tasks]
-        groups += [Group(env, variant, data, list(tasks), members) for tasks, members in sorted(by_tasks.items())]
+        groups += [
+            Group(env, variant, data, list(tasks), members)
+            for tasks, members in sorted(by_tasks.items())
+        ]
     return groups, notes
 
 
@@ -120,7 +145,12 @@ def mean_and_interval(by_seed: Any) -> tuple[Any, Any]:
 
 
 def escape_latex(text: str) -> str:
-    names = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
+    names = {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "±": r"$\pm$",
+    }
     return re.sub(r"[\\~^±&%$#_{}]", lambda match: names.get(match[0], "\\" + match[0]), text)
 
 
@@ -130,10 +160,14 @@ def table(groups: list[Group], style: str) -> str:
     rows = [["environment", "method", "data", "tasks", "seeds", "episodes", *ours, "paper"]]
     for group in groups:
         config, measure = group.first.config, group.first.measure
-        mean, interval = mean_and_interval([np.mean([run.score for run in runs]) for runs in group.seeds.values()])
+        mean, interval = mean_and_interval(
+            [np.mean([run.score for run in runs]) for runs in group.seeds.values()]
+        )
         margin = "" if np.isnan(interval) else f"{interval:.1f}"
         cell = f"{'return ' * (measure == 'return')}{mean:.1f}{margin and ' ± ' + margin}"
-        tasks, seeds = (" ".join(map(str, numbers)) for numbers in (filter(None, group.tasks), group.seeds))
+        tasks, seeds = (
+            " ".join(map(str, numbers)) for numbers in (filter(None, group.tasks), group.seeds)
+        )
         about = [group.env, group.variant, group.data, tasks, seeds, str(config["eval_episodes"])]
         scores = [measure, f"{mean:.1f}", margin] if is_csv else [cell]
         rows.append([*about, *scores, paper.get(group.env, {}).get(config["algo"], "")])
@@ -143,8 +177,20 @@ def table(groups: list[Group], style: str) -> str:
         return text.getvalue().rstrip()
     if style == "latex":
         header, *body = [" & ".join(map(escape_latex, row)) + r" \\" for row in rows]
-        return "\n".join([f"% {LEGEND}", r"\begin{tabular}{lllllrrr}", header, r"\hline", *body, r"\end{tabular}"])
-    header, *body = ["| " + " | ".join(re.sub(r"([|*<\\])", r"\\\1", cell) for cell in row) + " |" for row in rows]
+        return "\n".join(
+            [
+                f"% {LEGEND}",
+                r"\begin{tabular}{lllllrrr}",
+                header,
+                r"\hline",
+                *body,
+                r"\end{tabular}",
+            ]
+        )
+    header, *body = [
+        "| " + " | ".join(re.sub(r"([|*<\\])", r"\\\1", cell) for cell in row) + " |"
+        for row in rows
+    ]
     return "\n".join([header, "|---" * len(rows[0]) + "|", *body, "", LEGEND])
 
 
@@ -152,11 +198,15 @@ def shared_and_own(groups: list[Group]) -> tuple[str, list[str]]:
     """What describes all of the groups, and for each its algorithm and whatever else sets it apart."""
     parts = []
     for group in groups:
-        tasks = [f"task{'s' * (len(group.tasks) > 1)} {' '.join(map(str, group.tasks))}"] * any(group.tasks)
+        tasks = [f"task{'s' * (len(group.tasks) > 1)} {' '.join(map(str, group.tasks))}"] * any(
+            group.tasks
+        )
         episodes = f"{group.first.config['eval_episodes']} episodes"
         parts.append([*group.variant.split(", "), group.env, *tasks, group.data, episodes])
     shared = [part for part in parts[0][1:] if all(part in own for own in parts)]
-    return ", ".join(shared), [", ".join(part for part in own if part not in shared) for own in parts]
+    return ", ".join(shared), [
+        ", ".join(part for part in own if part not in shared) for own in parts
+    ]
 
 
 def curves(groups: list[Group], path: Path) -> None:
@@ -166,13 +216,18 @@ def curves(groups: list[Group], path: Path) -> None:
 
     envs = sorted({group.env for group in groups})
     columns = min(len(envs), 3)
-    figure = Figure(figsize=(5.5 * columns, 4.2 * math.ceil(len(envs) / columns)), layout="constrained")
+    figure = Figure(
+        figsize=(5.5 * columns, 4.2 * math.ceil(len(envs) / columns)), layout="constrained"
+    )
     for index, env in enumerate(envs):
         axes = figure.add_subplot(math.ceil(len(envs) / columns), columns, index + 1)
         members = [group for group in groups if group.env == env]
         for group, label in zip(members, shared_and_own(members)[1], strict=True):
             steps = sorted(group.first.curve)
-            by_seed = [np.mean([[run.curve[s] for s in steps] for run in runs], 0) for runs in group.seeds.values()]
+            by_seed = [
+                np.mean([[run.curve[s] for s in steps] for run in runs], 0)
+                for runs in group.seeds.values()
+            ]
             mean, interval = mean_and_interval(by_seed)
             axes.plot(steps, mean, "o-", markersize=3, label=f"{label} (n = {len(by_seed)})")
             axes.fill_between(steps, mean - interval, mean + interval, alpha=0.15)

@@ -43,11 +43,17 @@ class Sweep:
     """Run a grid of uhm.py jobs. Flags after `--` go to every run."""
 
     envs: list[str]  # environments, or the paper's suites: standard, noisy, long-horizon
-    tasks: list[int] = field(default_factory=lambda: [1, 2, 3, 4, 5])  # 0 is the environment's default task
+    tasks: list[int] = field(
+        default_factory=lambda: [1, 2, 3, 4, 5]
+    )  # 0 is the environment's default task
     seeds: list[int] = field(default_factory=lambda: [0])
-    variants: list[str] = field(default_factory=lambda: ["uhm"])  # an algorithm, an ablation, or "NAME=--flag value"
+    variants: list[str] = field(
+        default_factory=lambda: ["uhm"]
+    )  # an algorithm, an ablation, or "NAME=--flag value"
     out: Path = Path("runs/sweep")
-    workers: int | None = None  # jobs at a time (None: one for each GPU, else for each core; on Slurm, 256)
+    workers: int | None = (
+        None  # jobs at a time (None: one for each GPU, else for each core; on Slurm, 256)
+    )
     slurm: bool = False  # submit a job array, and return
     partition: str | None = None  # on Slurm
     gpus: int = 1  # for each Slurm job
@@ -77,8 +83,12 @@ class Job:
         args = self.args()
         wanted = uhm.resolve(replace(args, preset=args.preset or config["preset"], device="cpu"))
         free = set(uhm.FREE_SETTINGS.split()) - {"dataset"}
-        same_origin = wanted.data_source in ("auto", config["data"]["origin"]) or wanted.dataset is not None
-        return same_origin and all(config[key] == value for key, value in asdict(wanted).items() if key not in free)
+        same_origin = (
+            wanted.data_source in ("auto", config["data"]["origin"]) or wanted.dataset is not None
+        )
+        return same_origin and all(
+            config[key] == value for key, value in asdict(wanted).items() if key not in free
+        )
 
     def __call__(self) -> None:
         """On a Slurm node. The run is in this process, so that submitit can requeue it on a signal."""
@@ -90,18 +100,38 @@ class Job:
 
 def expand(sweep: Sweep, common: list[str]) -> list[Job]:
     paper, jobs = paper_scores(), {}
-    envs = [env for name in sweep.envs for env in [e for e, row in paper.items() if row["suite"] == name] or [name]]
-    for variant, env, task, seed in itertools.product(sweep.variants, envs, sweep.tasks, sweep.seeds):
+    envs = [
+        env
+        for name in sweep.envs
+        for env in [e for e, row in paper.items() if row["suite"] == name] or [name]
+    ]
+    for variant, env, task, seed in itertools.product(
+        sweep.variants, envs, sweep.tasks, sweep.seeds
+    ):
         name, custom, flags = variant.partition("=")
-        uhm.require(custom or name in VARIANTS, f"{name} is not one of {', '.join(VARIANTS)}, or NAME=--flag value")
+        uhm.require(
+            custom or name in VARIANTS,
+            f"{name} is not one of {', '.join(VARIANTS)}, or NAME=--flag value",
+        )
         named = uhm.resolve(uhm.Args(env_id=env, task=task or None, device="cpu"))
         is_ogbench = named.env_id in uhm.OGBENCH
         label = named.env_id + f"-task{named.task}" * is_ogbench
-        folder = sweep.out.resolve() / name / f"{label}-seed{seed}".replace("/", "_").replace(":", "_")
-        own = ["--env-id", named.env_id, *["--task", str(named.task)] * is_ogbench, "--seed", str(seed)]
+        folder = (
+            sweep.out.resolve() / name / f"{label}-seed{seed}".replace("/", "_").replace(":", "_")
+        )
+        own = [
+            "--env-id",
+            named.env_id,
+            *["--task", str(named.task)] * is_ogbench,
+            "--seed",
+            str(seed),
+        ]
         extra = shlex.split(flags if custom else VARIANTS[name])
         jobs[folder] = job = Job(folder, [*common, *extra, *own, "--run-dir", str(folder)])
-        uhm.require(job.settings().dataset or is_ogbench, f"{env} is not an OGBench dataset or one of the suites")
+        uhm.require(
+            job.settings().dataset or is_ogbench,
+            f"{env} is not an OGBench dataset or one of the suites",
+        )
     return list(jobs.values())
 
 
@@ -128,12 +158,18 @@ def with_data(jobs: list[Job]) -> list[Job]:
 
 def run_locally(jobs: list[Job], workers: int | None) -> int:
     """Run each job in its own process, and return how many succeeded."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = (visible.split(",") if visible else list(map(str, range(64))))[: torch.cuda.device_count()]
+    gpus = (visible.split(",") if visible else list(map(str, range(64))))[
+        : torch.cuda.device_count()
+    ]
     workers = workers or len(gpus) or cores
     slots: queue.Queue[dict[str, str]] = queue.Queue()
-    for index in range(workers):  # A fixed thread count keeps a resumed job bit for bit, however many jobs are left.
+    for index in range(
+        workers
+    ):  # A fixed thread count keeps a resumed job bit for bit, however many jobs are left.
         threads = {"OMP_NUM_THREADS": str(max(cores // workers, 1))}
         slots.put(threads | {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else threads)
 
@@ -162,8 +198,14 @@ def submit(jobs: list[Job], sweep: Sweep) -> int:
     name = "uhm-" + hashlib.sha256(bytes(sweep.out.resolve())).hexdigest()[:8]
     listing = ["squeue", "--noheader", "--array", "--format=%i", f"--name={name}"]
     queued = subprocess.run(listing, capture_output=True, text=True, check=True).stdout.split()
-    new = [job for job in jobs if not ((path := job.folder / "slurm-id").exists() and path.read_text() in queued)]
-    executor = submitit.AutoExecutor(sweep.out / "slurm", cluster="slurm", slurm_max_num_timeout=100)
+    new = [
+        job
+        for job in jobs
+        if not ((path := job.folder / "slurm-id").exists() and path.read_text() in queued)
+    ]
+    executor = submitit.AutoExecutor(
+        sweep.out / "slurm", cluster="slurm", slurm_max_num_timeout=100
+    )
     executor.update_parameters(
         name=name,
         timeout_min=sweep.minutes,
@@ -180,7 +222,9 @@ def submit(jobs: list[Job], sweep: Sweep) -> int:
             (job.folder / "slurm-id").write_text(handle.job_id)
     except submitit.core.utils.FailedJobError as error:
         raise uhm.InputError(f"Slurm refused the jobs: {error}") from error
-    print(f"submitted {len(new)} jobs; {len(jobs) - len(new)} were queued already. Logs: {sweep.out / 'slurm'}")
+    print(
+        f"submitted {len(new)} jobs; {len(jobs) - len(new)} were queued already. Logs: {sweep.out / 'slurm'}"
+    )
     return len(jobs)
 
 
@@ -196,8 +240,12 @@ def main(words: list[str]) -> None:
             print(*(shlex.join(["python", "uhm.py", *job.flags]) for job in missing), sep="\n")
             return
         ready = with_data(missing)
-        failed = len(missing) - (submit(ready, sweep) if sweep.slurm else run_locally(ready, sweep.workers))
-        uhm.require(not failed, f"{failed} of {len(missing)} jobs failed; the same command tries them again")
+        failed = len(missing) - (
+            submit(ready, sweep) if sweep.slurm else run_locally(ready, sweep.workers)
+        )
+        uhm.require(
+            not failed, f"{failed} of {len(missing)} jobs failed; the same command tries them again"
+        )
     except (uhm.InputError, OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
