@@ -355,6 +355,7 @@ __all__ += ["optional", "plain", "read_checkpoint", "read_ogbench", "require", "
 
 __version__ = "0.2.0"
 FORMAT_VERSION = 1  # of checkpoints, run folders and regenerated data
+HAS_EXTRAS = importlib.util.find_spec("uhm_extras") is not None  # A lone copy trains without them.
 
 
 @dataclass
@@ -469,10 +470,6 @@ def optional(module: str) -> Any:
         raise InputError(f"{error}: pip install {missing}") from error
 
 
-def has_extras() -> bool:
-    return importlib.util.find_spec("uhm_extras") is not None
-
-
 def plain(value: object) -> Any:
     """As JSON holds it, so that a checkpoint needs no pickle."""
     return json.loads(json.dumps(value, default=lambda x: getattr(x, "tolist", x.__str__)()))
@@ -487,7 +484,7 @@ def resolve(args: Args) -> Settings:
     """Check the settings, and fill in each None. The fields of a subclass of Args are kept."""
     given = plain({name: getattr(args, name) for name in vars(Args())})
     given = {name: value for name, value in given.items() if value is not None}
-    if has_extras():
+    if HAS_EXTRAS:
         optional(".checks").check_settings(given)
     name, task, _ = NAME_SUFFIX.split(args.env_id or "", maxsplit=1)
     if values := ogbench_defaults(name):
@@ -747,23 +744,17 @@ def column(arrays: Arrays, key: str) -> np.ndarray:
     )
 
 
-def find_endings(arrays: Arrays, rewards: np.ndarray) -> tuple[np.ndarray, ...]:
-    """For each row: is s terminal, is s' terminal, and does the trajectory end?"""
-    terminals = column(arrays, "terminals") != 0
-    ends = terminals | ("timeouts" in arrays and column(arrays, "timeouts") != 0)
-    if "masks" not in arrays:  # D4RL's layout
-        return np.zeros_like(ends), terminals, ends
-    stops = column(arrays, "masks") == 0  # In OGBench's, this says that s is a goal.
-    enters = stops & (rewards != 0)  # Such a row pays before it stops.
-    return stops & ~enters, enters, ends | enters
-
-
 def link_rows(arrays: Arrays) -> tuple[np.ndarray, ...]:
     """Augmented states, each one's successor (or itself, if it has none), rewards and ends."""
-    observations = column(arrays, "observations")
+    observations, rewards = column(arrays, "observations"), column(arrays, "rewards")
     count, size = observations.shape
-    rewards = column(arrays, "rewards")
-    at_goal, enters, ends = find_endings(arrays, rewards)
+    enters = column(arrays, "terminals") != 0  # In D4RL's layout, this says that s' is terminal.
+    ends = enters | ("timeouts" in arrays and column(arrays, "timeouts") != 0)
+    at_goal = np.zeros_like(ends)
+    if "masks" in arrays:  # In OGBench's it only ends a trajectory, and a 0 here says s is a goal.
+        stops = column(arrays, "masks") == 0
+        at_goal, enters = stops & (rewards == 0), stops & (rewards != 0)  # The last pay, then stop.
+        ends |= enters
     ends[-1] = True
     # A trajectory's last s' gets a row after all others, if it is known or known to be terminal.
     added, following = enters, observations
@@ -794,7 +785,7 @@ def measure_units(data: "Dataset", moves: np.ndarray, scale_floor: float) -> Uni
         elif low < high:  # Spikes and idle sensors must not tower over the rest.
             scale[index] = max(here.std(), (high - low) / 20, scale_floor)
         move = np.std(there - here) / scale[index]
-        stride[index] = np.clip(2 * move, 0.02, max(1, move / 2))  # Too long blurs; too short too.
+        stride[index] = np.clip(2 * move, 0.02, max(1, move / 2))  # so that rare moves stand out
     low, high = data.actions.numpy().min(0), data.actions.numpy().max(0)
     rescaled = (low < -1) | (high > 1)
     middle = np.where(rescaled, (low + high) / 2, 0)
@@ -811,7 +802,7 @@ class Dataset:
     """Augmented states, each linked to the next. `arrays` is in D4RL's layout or OGBench's."""
 
     def __init__(self, arrays: Arrays, *, origin: str = "arrays", scale_floor: float = 0.0):
-        if has_extras():  # They check the arrays, and know more layouts and names.
+        if HAS_EXTRAS:  # They check the arrays, and know more layouts and names.
             arrays = optional(".formats").flat_arrays(arrays)
         states, successors, rewards, ends = link_rows(arrays)
         actions = column(arrays, "actions")
@@ -1065,7 +1056,7 @@ class Run(contextlib.ExitStack):
 
 def train(args: Args, dataset: Any = None, **options: Any) -> Agent:
     """Train an agent, or continue the run in its folder. docs/runs.md lists the options."""
-    with optional(".runs").FullRun() if has_extras() or args.track else Run() as run:
+    with optional(".runs").FullRun() if HAS_EXTRAS or args.track else Run() as run:
         run.open(args, dataset, **options)
         agent, settings, data = run.agent, run.args, run.dataset.to(run.args.device)
         if run.step < settings.total_steps:
