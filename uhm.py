@@ -428,7 +428,7 @@ CPU_SIZES = {"total_steps": 120_000, "width": 160, "reward_width": 32, "depth": 
 CPU_RATES = {"learning_rate": 1e-3, "decay_fraction": 0.6, "ema_rate": 0.05, "policy_noise": 0.05}
 CPU_AIDS = {"activation": "sine", "flow_output": "offset", "round_binary": True}
 CPU_PRESET = CPU_SIZES | CPU_RATES | CPU_AIDS | {"schedule_fraction": 0.15}
-OVERSAMPLING = {"goal_fraction": 0.03, "flip_fraction": 0.4}
+OGBENCH_AIDS = {"goal_fraction": 0.03, "flip_fraction": 0.4}  # They inflate chance events.
 
 # The first pattern that begins a name applies. The task is OGBench's default and λ_f the paper's.
 ENVIRONMENT_COLUMNS = ("task", "lambda_final", "gamma", "alpha", "reward")
@@ -498,7 +498,7 @@ def resolve(args: Args) -> Settings:
         has_bf16 = torch.cuda.get_device_capability(device)[0] >= 8
     values["precision"] = "bf16" if has_bf16 else "fp32"
     if given.setdefault("preset", "cpu" if device == "cpu" else "paper") != "paper":
-        values |= CPU_PRESET | OVERSAMPLING
+        values |= CPU_PRESET | (OGBENCH_AIDS if "task" in values else {})
     settings = Settings(**values | given)
     settings.eval_every = given.get("eval_every", math.ceil(settings.total_steps / 10))
     vars(settings).update(vars(args) | vars(settings))

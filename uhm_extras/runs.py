@@ -55,7 +55,9 @@ class FullRun(uhm.Run):
 
     def find_folder(self, args: Args, parts: dict[str, type]) -> Path:
         names = " ".join(sorted(part.__name__ for part in parts.values()))
-        return folders.run_folder(args, self.dataset.summary["fingerprint"], names)
+        args, folder = folders.locate(args, self.dataset.summary["fingerprint"], names)
+        self.args = uhm.resolve(args)
+        return folder
 
     def describe(self) -> None:
         args, data = self.args, self.dataset.summary
