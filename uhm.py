@@ -570,6 +570,7 @@ class Agent(UHM):
 
     critic: ScaledCritic
     reward_scale: Tensor
+    updates_made = 0
 
     def __new__(cls, args: Args | None = None, *_: object, **__: object) -> Self:
         if args is not None and args.algo != "uhm":
@@ -638,6 +639,9 @@ class Agent(UHM):
 
     def update(self, batch: Batch, losses: Losses | None = None) -> Metrics:
         if self.args.decay_fraction:
+            self.updates_made = (self.updates_made or int(self.step)) + 1  # one wait, at first
+            if self.updates_made > self.args.total_steps:
+                warnings.warn("past total_steps, the step size is 0", stacklevel=2)
             remaining = 1 - (self.step / self.args.total_steps).clamp(max=1)
             share = (remaining / self.args.decay_fraction).clamp(max=1) ** 2
             self.optimizer.param_groups[0]["lr"].copy_(self.args.learning_rate * share)
