@@ -36,6 +36,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from torch.utils._pytree import tree_map_only
 
+# isort: split
 # ===== method begins
 # Shapes: B batch, O observation, S = O + 1 state (with a terminal flag), A action, in [-1, 1].
 import copy
@@ -245,8 +246,8 @@ class UHM(nn.Module):
         self.ema = nn.ModuleDict(copy.deepcopy(online)).requires_grad_(False)
         self.step = nn.Buffer(torch.tensor(0))  # a tensor, so that a CUDA graph can advance it
         self.to(settings.device)
-        self.ema_parameters = tuple(self.ema.parameters())
-        self.online_parameters = tuple(nn.ModuleDict(online).parameters())
+        self.ema_weights = tuple(self.ema.parameters())
+        self.online_weights = tuple(nn.ModuleDict(online).parameters())
         trained = [weight for weight in self.parameters() if weight.requires_grad]
         rate = torch.tensor(settings.learning_rate, device=settings.device)
         self.optimizer = torch.optim.Adam(trained, rate, fused=True, capturable=self.step.is_cuda)
@@ -336,9 +337,8 @@ class UHM(nn.Module):
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
-        ema_rate = self.settings.ema_rate
         with torch.no_grad():
-            torch._foreach_lerp_(self.ema_parameters, self.online_parameters, ema_rate)
+            torch._foreach_lerp_(self.ema_weights, self.online_weights, self.settings.ema_rate)
             self.step.add_(1)
         return metrics
 
@@ -348,7 +348,7 @@ __all__ = ["Agent", "Args", "Dataset", "InputError", "evaluate", "load", "make_e
 __all__ += ["train", "UHM", "Actor", "Batch", "Hyperparameters", "MLP", "Measure", "max_horizon"]
 __all__ += ["horizon_measure", "horizon_weights", "sample_horizon", "scheduled_lambda"]
 # What uhm_extras builds on, beside those:
-__all__ += ["FORMAT_VERSION", "FREE_SETTINGS", "Noise", "Run", "Settings", "Units", "augment"]
+__all__ += ["FORMAT_VERSION", "Noise", "Run", "Settings", "Units", "augment", "updates"]
 __all__ += ["optional", "plain", "read_checkpoint", "read_ogbench", "require", "write_whole"]
 
 # ----- Settings -----------------------------------------------------------------------------------
@@ -367,7 +367,7 @@ class Args:
     algo: Literal["uhm", "td", "dtd", "mbtd", "ghm"] = "uhm"  # UHM, or a baseline of the paper
     seed: int = 0  # of the weights, batches, noise and evaluation episodes
     device: str | None = None  # cpu, cuda or cuda:N (None: cuda if there is one)
-    preset: Literal["paper", "cpu"] | None = None  # None: paper on CUDA, else cpu
+    preset: Literal["paper", "cpu", "chunked"] | None = None  # None: paper on CUDA, else cpu
     run_dir: str | Path | None = None  # where the run is saved and continued (None: under runs/)
     dataset: str | Path | None = None  # your own data, in place of OGBench's
     dataset_dir: str | Path = "~/.ogbench/data"  # where OGBench's files are kept
@@ -403,6 +403,10 @@ class Args:
     log_every: int = 1000  # updates between rows of metrics.jsonl
     checkpoint_every: int | None = None  # updates between checkpoints (None: every three minutes)
     track: bool = False  # also log to Weights & Biases
+    chunk: int | None = None  # past the paper: the actor plans this many actions at once
+    heads: int | None = None  # past the paper: the actor proposes this many, and Q chooses
+    time_limit: int | None = None  # steps in an episode (None: the environment's own limit)
+    holdout_episodes: int = 0  # keep these out of training, and log the errors on them
 
 
 @dataclass
@@ -421,6 +425,8 @@ class Settings(Hyperparameters, Args):  # type: ignore[misc]  # It narrows Args'
     round_binary: bool = False
     activation: Literal["gelu", "relu", "sine"] = "gelu"
     flow_output: Literal["velocity", "offset"] = "velocity"
+    chunk: int = 1
+    heads: int = 1
 
 
 # docs/method.md gives the reason for each departure: less work, faster rates, and aids.
@@ -482,8 +488,7 @@ def ogbench_defaults(name: str) -> dict[str, Any]:
 
 def resolve(args: Args) -> Settings:
     """Check the settings, and fill in each None. The fields of a subclass of Args are kept."""
-    given = plain({name: getattr(args, name) for name in vars(Args())})
-    given = {name: value for name, value in given.items() if value is not None}
+    given = plain({key: x for key in vars(Args()) if (x := getattr(args, key)) is not None})
     if HAS_EXTRAS:
         optional(".checks").check_settings(given)
     name, task, _ = NAME_SUFFIX.split(args.env_id or "", maxsplit=1)
@@ -499,6 +504,8 @@ def resolve(args: Args) -> Settings:
     values["precision"] = "bf16" if has_bf16 else "fp32"
     if given.setdefault("preset", "cpu" if device == "cpu" else "paper") != "paper":
         values |= CPU_PRESET | (OGBENCH_AIDS if "task" in values else {})
+    if given["preset"] == "chunked":
+        values |= optional(".chunks").recipe(name)
     settings = Settings(**values | given)
     settings.eval_every = given.get("eval_every", math.ceil(settings.total_steps / 10))
     vars(settings).update(vars(args) | vars(settings))
@@ -528,6 +535,7 @@ class Units(NamedTuple):
     reward_scale: float  # the data's mean |r|
     mean_reward: float  # in standard units
     terminal_rate: float  # the share of transitions that enter a terminal state
+    layout: dict[str, Any] = {}  # the extras' notes: a chunk's length, the keys of a dict
 
 
 class Sine(nn.Module):
@@ -572,16 +580,15 @@ class Agent(UHM):
     reward_scale: Tensor
     updates_made = 0
 
-    def __new__(cls, args: Args | None = None, *_: object, **__: object) -> Self:
-        if args is not None and args.algo != "uhm":
-            cls = optional(".variants").agent_class(cls, args)
+    def __new__(cls, args: Any = None, units: Any = None, **_: type) -> Self:
+        if args and (HAS_EXTRAS or args.algo != "uhm" or {args.chunk, args.heads} - {None, 1}):
+            cls = optional(".variants").agent_class(cls, args, units)  # a baseline, or in chunks
         return super().__new__(cls)
 
     def __init__(self, args: Args, units: Units, **parts: Any):
-        self.args = resolve(args)
+        self.args, self.units = resolve(args), units
         self.args.observation_dim = len(units.observation_centre)
         self.args.action_dim = len(units.action_centre)
-        self.units = units
         self.args.parts = " ".join(sorted(part.__name__ for part in parts.values()))
         super().__init__(self.args, **parts)
         self.final_k_max = int(self.measure.schedule(torch.tensor(1.0))[1])
@@ -640,7 +647,7 @@ class Agent(UHM):
     def update(self, batch: Batch, losses: Losses | None = None) -> Metrics:
         if self.args.decay_fraction:
             self.updates_made = (self.updates_made or int(self.step)) + 1  # one wait, at first
-            if self.updates_made > self.args.total_steps:
+            if self.updates_made > self.args.total_steps <= self.step:
                 warnings.warn("past total_steps, the step size is 0", stacklevel=2)
             remaining = 1 - (self.step / self.args.total_steps).clamp(max=1)
             share = (remaining / self.args.decay_fraction).clamp(max=1) ** 2
@@ -666,6 +673,10 @@ class Agent(UHM):
         """The actor's actions, (N, A)."""
         actions = self.actor.act(*self.inputs(observations), self.critic)
         return self.answer("action", actions, observations)
+
+    def plan(self, observations: Any) -> np.ndarray:
+        """The actions to take in turn before the next look, (N, chunk, A)."""
+        return self.act(observations)[..., None, :]
 
     @torch.no_grad()
     def value(self, observations: Any, actions: Any) -> np.ndarray:
@@ -708,7 +719,9 @@ def write_whole(path: Path, content: bytes) -> None:
         private.unlink(missing_ok=True)
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    path = Path(path).expanduser()
+    path = path / "checkpoint.pt" if path.is_dir() else path
     require(path.is_file(), f"there is no checkpoint at {path}")
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
@@ -721,8 +734,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 def load(path: str | Path, device: str = "cpu", **parts: Any) -> Agent:
     """The agent in a checkpoint or a run's folder. Pass any actor or measure of your own again."""
-    path = Path(path).expanduser()
-    saved = read_checkpoint(path / "checkpoint.pt" if path.is_dir() else path)
+    saved = read_checkpoint(path)
     args = Settings()
     vars(args).update(saved["args"], device=device)
     agent = Agent(args, Units(**saved["units"]), **parts)
@@ -733,22 +745,19 @@ def load(path: str | Path, device: str = "cpu", **parts: Any) -> Agent:
 
 # ----- Data ---------------------------------------------------------------------------------------
 
-Arrays = Mapping[str, Any]
+KEYS = "observations actions rewards next_observations terminals timeouts masks"
 
 
-def column(arrays: Arrays, key: str) -> np.ndarray:
+def column(arrays: Mapping, key: str) -> np.ndarray:
     """As float32: (N, size) for observations and actions, and otherwise (N,)."""
     require(key in arrays, f"the data has no '{key}'; its keys are {', '.join(arrays)}")
     array = np.ascontiguousarray(arrays[key], np.float32)
     require(np.isfinite([array.min(), array.max()]).all(), f"'{key}' has NaN or infinity")
-    return (
-        array.reshape(len(array), -1)
-        if key.endswith(("observations", "actions"))
-        else array.reshape(-1)
-    )
+    is_vector = key.endswith(("observations", "actions"))
+    return array.reshape(len(array), -1) if is_vector else array.reshape(-1)
 
 
-def link_rows(arrays: Arrays) -> tuple[np.ndarray, ...]:
+def link_rows(arrays: Mapping) -> tuple[np.ndarray, ...]:
     """Augmented states, each one's successor (or itself, if it has none), rewards and ends."""
     observations, rewards = column(arrays, "observations"), column(arrays, "rewards")
     count, size = observations.shape
@@ -775,7 +784,7 @@ def link_rows(arrays: Arrays) -> tuple[np.ndarray, ...]:
     return states, successors, rewards, ends
 
 
-def measure_units(data: "Dataset", moves: np.ndarray, scale_floor: float) -> Units:
+def measure_units(data: "Dataset", moves: np.ndarray) -> Units:
     states, next_rows = data.states.numpy(), data.successors.numpy()[moves]
     centre, scale, stride = np.ones((3, states.shape[1]), np.float32)
     binary = np.zeros(states.shape[1], bool)
@@ -787,27 +796,29 @@ def measure_units(data: "Dataset", moves: np.ndarray, scale_floor: float) -> Uni
         if binary[index]:
             scale[index] = (high - low) / 2 / BIT
         elif low < high:  # Spikes and idle sensors must not tower over the rest.
-            scale[index] = max(here.std(), (high - low) / 20, scale_floor)
+            scale[index] = max(here.std(), (high - low) / 20, data.scale_floor)
         move = np.std(there - here) / scale[index]
         stride[index] = np.clip(2 * move, 0.02, max(1, move / 2))  # so that rare moves stand out
     low, high = data.actions.numpy().min(0), data.actions.numpy().max(0)
-    rescaled = (low < -1) | (high > 1)
+    rescaled = (low < -1) | (high > 1) | (high - low < data.least_action_span)
     middle = np.where(rescaled, (low + high) / 2, 0)
-    reach = np.where(rescaled & (low < high), (high - low) / 2, 1)
+    reach = np.where(rescaled, np.maximum((high - low) / 2, 1e-9), 1)
     rewards = data.rewards.numpy()[moves]
     reward_scale = float(np.abs(rewards).mean(dtype=np.float64)) or 1.0
     mean_reward = float(rewards.mean(dtype=np.float64)) / reward_scale
     vectors = map(torch.tensor, (centre[:-1], scale[:-1], middle, reach, stride, binary))
     terminal_rate = float((states[next_rows, -1] > 0).mean())
-    return Units._make([*vectors, reward_scale, mean_reward, terminal_rate])
+    return Units._make([*vectors, reward_scale, mean_reward, terminal_rate, data.layout])
 
 
 class Dataset:
     """Augmented states, each linked to the next. `arrays` is in D4RL's layout or OGBench's."""
 
-    def __init__(self, arrays: Arrays, *, origin: str = "arrays", scale_floor: float = 0.0):
+    def __init__(self, arrays: Mapping, *, origin: str = "arrays", scale_floor: float = 0.0):
         if HAS_EXTRAS:  # They check the arrays, and know more layouts and names.
             arrays = optional(".formats").flat_arrays(arrays)
+        elif unread := set(arrays) - set(KEYS.split()):
+            warnings.warn(f"without uhm_extras, the keys {unread} stay unread", stacklevel=2)
         states, successors, rewards, ends = link_rows(arrays)
         actions = column(arrays, "actions")
         digest = hashlib.sha256(f"{scale_floor:g}".encode())
@@ -817,14 +828,16 @@ class Dataset:
         self.summary["terminal_rows"] = int(np.count_nonzero(states[:, -1]))
         self.states, self.successors = torch.from_numpy(states), torch.from_numpy(successors)
         self.actions, self.rewards, self.ends = map(torch.tensor, (actions, rewards, ends))
-        self.index(scale_floor)
+        self.scale_floor, self.layout = scale_floor, arrays.get("layout", {})
+        self.least_action_span = 0.1 if "masks" in arrays else 1.8  # OGBench's are in [-1, 1].
+        self.index()
 
-    def index(self, scale_floor: float, goal_steps: int = 10) -> None:
+    def index(self, goal_steps: int = 10) -> None:
         """Measure the units, and find the rows to draw from."""
         successors, terminal = self.successors.numpy(), self.states[:, -1].numpy() > 0
         moves = np.flatnonzero(successors != np.arange(len(successors)))
         require(len(moves), "the data holds no transition: no row has a next state")
-        self.units = measure_units(self, moves, scale_floor)
+        self.units = measure_units(self, moves)
         goals = np.flatnonzero(terminal[: len(self.actions)])  # They stay, to teach their 0.
         self.rows = torch.from_numpy(np.concatenate([moves, goals]))
         ahead = moves
@@ -871,9 +884,12 @@ def make_env(env_id: str, task: int | None = None, **options: Any) -> Any:
     if ogbench_defaults(env_id):
         env_id = env_id.rsplit("-", 1)[0] + (f"-singletask-task{task}-v0" if task else "-v0")
     try:
-        return gymnasium.make(env_id, disable_env_checker=True, **options)
+        env = gymnasium.make(env_id, disable_env_checker=True, **options)
     except (gymnasium.error.Error, ImportError) as error:
         raise InputError(f"cannot make the environment {env_id}: {error}") from error
+    if env_id.startswith(("antmaze-", "antsoccer-")) and optional("mujoco").mj_version() >= 350:
+        env.unwrapped.model.geom_margin /= 2  # From 3.5 on, two margins add up. In the data, not.
+    return env
 
 
 def read_ogbench(path: Path, settings: Settings, env: Any) -> Dataset:
@@ -890,7 +906,7 @@ def read_ogbench(path: Path, settings: Settings, env: Any) -> Dataset:
     return Dataset(arrays, origin=origin, scale_floor=0.05)
 
 
-# ----- Speed: the same update, compiled and captured ----------------------------------------------
+# ----- Speed, evaluation and training -------------------------------------------------------------
 
 
 def updates(update: Callable[..., Any], losses: Any, compile: bool, capture: bool) -> Iterator[Any]:
@@ -929,31 +945,29 @@ def attempt(speed_up: str) -> Iterator[None]:
         print(f"warning: training without {speed_up}: {error!r:.200}", file=sys.stderr)
 
 
-# ----- Evaluation and training --------------------------------------------------------------------
-
-# These say where and how fast a run goes, so they may change when it is continued.
-FREE_SETTINGS = {"run_dir", "dataset", "dataset_dir", "data_source", "device", "precision"}
-FREE_SETTINGS |= {"compile", "log_every", "checkpoint_every", "track"}
-FREE_SETTINGS |= {"origin", "observation_dim", "action_dim"}  # The data's fingerprint covers these.
-
-
 def evaluate(agent: Agent, env: Any, episodes: int) -> dict[str, float]:
-    """The mean return, and the rate of success at the last step if the environment reports it."""
+    """The mean return, and any rate of success: at the last step, and at any step."""
     total, successes = 0.0, []
     for episode in range(episodes):
         entropy = np.random.SeedSequence([agent.args.seed, int(agent.step), episode])
         np.random.seed(seed := int(entropy.generate_state(1)[0]))  # Mazes use the global one.
         env.action_space.seed(seed)
-        (observation, _), done = env.reset(seed=seed), False
+        (observation, _), done, flags = env.reset(seed=seed), False, []
+        plan: list[np.ndarray] = []
         while not done:
-            action = agent.act(observation).clip(env.action_space.low, env.action_space.high)
+            plan = plan or list(agent.plan(observation))
+            action = plan.pop(0).clip(env.action_space.low, env.action_space.high)
             require(np.isfinite(action).all(), "the agent's action is not finite")
             observation, reward, terminated, truncated, info = env.step(action)
-            total += float(reward)
-            done = terminated or truncated
-        successes += [float(info["success"])] if "success" in info else []
+            total, done = total + float(reward), terminated or truncated
+            flags.append(info.get("success", info.get("is_success")))
+        successes.append(flags)
     scores = {"return": total / episodes, "episodes": episodes}
-    return scores | {"success": sum(successes) / episodes} if successes else scores
+    if any(flag is not None for flags in successes for flag in flags):
+        scores["success"] = sum(bool(flags[-1]) for flags in successes) / episodes
+        if not agent.args.task:  # On OGBench, only the last step counts.
+            scores["success_ever"] = sum(map(any, successes)) / episodes
+    return scores
 
 
 class Run(contextlib.ExitStack):
@@ -961,13 +975,13 @@ class Run(contextlib.ExitStack):
 
     def open(self, args: Args, data: Any, env: Any = None, **parts: type) -> None:
         self.args = resolve(args)
-        has_data = data is not None or self.args.dataset or self.args.task
-        require(has_data, "give --env-id (for example puzzle-3x3-play) or --dataset")
         env_id, task, device = self.args.env_id or "", self.args.task, self.args.device
+        require(data is not None or args.dataset or task, "give --env-id or --dataset")
         self.env = (env or env_id) and self.enter_context(env() if env else make_env(env_id, task))
         self.dataset = data if isinstance(data, Dataset) else self.read_data(data)
         self.state: dict[str, Any] = {"data": self.dataset.summary, "log": []}
-        self.folder = self.find_folder(args, parts)
+        name = f"{env_id or 'own-data'}-task{task or 0}-seed{args.seed}"
+        self.folder = Path(args.run_dir or f"runs/{name}").expanduser()
         self.checkpoint, self.args.run_dir = self.folder / "checkpoint.pt", str(self.folder)
         self.rng = torch.random if device == "cpu" else torch.cuda
         self.enter_context(torch.cuda.device(-1 if device == "cpu" else device))
@@ -988,18 +1002,13 @@ class Run(contextlib.ExitStack):
             optional("ogbench").download_datasets([path.stem], str(path.parent))
         return read_ogbench(path, self.args, self.env)
 
-    def find_folder(self, args: Args, parts: dict[str, type]) -> Path:
-        name = f"{self.args.env_id or 'own-data'}-task{self.args.task}-{args.algo}-seed{args.seed}"
-        return Path(args.run_dir or f"runs/{name.replace('-taskNone', '')}").expanduser()
+    def check_same_run(self, settings: dict[str, Any], data: dict[str, Any]) -> None:
+        is_same = settings.items() <= plain(vars(self.agent.args)).items()
+        require(is_same and data == self.state["data"], f"{self.folder} holds another run")
 
     def restore(self, saved: dict[str, Any], parts: dict[str, type]) -> None:
         require("run" in saved, f"{self.checkpoint} holds no run; use another --run-dir")
-        old = vars(Settings()) | saved["args"] | saved["run"]["data"]  # A default is "as before".
-        new = plain(vars(self.agent.args)) | self.dataset.summary
-        require(old["device"][:3] == new["device"][:3], f"{self.folder} began on {old['device']}")
-        for key in sorted(old.keys() & new.keys() - FREE_SETTINGS):
-            change = f"{key} was {old[key]}, not {new[key]}; use another --run-dir"
-            require(old[key] == new[key], f"{self.folder} holds another run: {change}")
+        self.check_same_run(saved["args"], saved["run"]["data"])
         self.agent = Agent(self.args, Units(**saved["units"]), **parts)
         self.agent.load_state_dict(saved["weights"])
         optimizer = self.agent.optimizer
@@ -1027,9 +1036,8 @@ class Run(contextlib.ExitStack):
         if is_last or episodes or self.step % self.args.log_every == 0:
             self.check_finite()
             self.report({"step": self.step} | {k: x.item() for k, x in metrics.items()}, episodes)
-        is_due = time.monotonic() > self.saved_at + 180
-        if self.args.checkpoint_every:
-            is_due = self.step % self.args.checkpoint_every == 0
+        every = self.args.checkpoint_every
+        is_due = self.step % every == 0 if every else time.monotonic() > self.saved_at + 180
         if is_last or is_due:
             self.save()
 
@@ -1051,8 +1059,8 @@ class Run(contextlib.ExitStack):
 
     def finish(self) -> dict[str, Any]:
         last = [row for row in self.state["log"] if "return" in row][-3:]
-        keys = [key for key in ("success", "return") if last and key in last[0]]
-        score = {key: float(np.mean([row[key] for row in last])) for key in keys}
+        keys = [key for key in ("success", "success_ever", "return") if last and key in last[0]]
+        score = {key: float(np.mean([row.get(key, 0) for row in last])) for key in keys}
         summary = ", ".join(f"{key} {value:.4g}" for key, value in score.items()) or "not evaluated"
         print(f"score   {summary} (the mean of the last {len(last)} evaluations)")
         return score | {"evaluations": len(last)}
@@ -1060,7 +1068,8 @@ class Run(contextlib.ExitStack):
 
 def train(args: Args, dataset: Any = None, **options: Any) -> Agent:
     """Train an agent, or continue the run in its folder. docs/runs.md lists the options."""
-    with optional(".runs").FullRun() if HAS_EXTRAS or args.track else Run() as run:
+    wanted = args.track or args.time_limit or args.holdout_episodes or "callback" in options
+    with optional(".runs").FullRun() if HAS_EXTRAS or wanted else Run() as run:
         run.open(args, dataset, **options)
         agent, settings, data = run.agent, run.args, run.dataset.to(run.args.device)
         if run.step < settings.total_steps:
@@ -1075,6 +1084,8 @@ def train(args: Args, dataset: Any = None, **options: Any) -> Agent:
 
 
 def main() -> None:
+    if "--version" in sys.argv:
+        return print(f"uhm {__version__}")
     try:
         train(optional("tyro").cli(Args))
     except KeyboardInterrupt:

@@ -26,7 +26,11 @@ def record(episodes: int) -> dict[str, Any]:
     for seed, carelessness in enumerate(np.linspace(0, 1, episodes)):
         (observation, _), timeout = env.reset(seed=seed), False
         while not timeout:
-            action = np.clip([rng.uniform(-2, 2) if rng.random() < carelessness else swing_up(observation)], -2, 2)
+            action = np.clip(
+                [rng.uniform(-2, 2) if rng.random() < carelessness else swing_up(observation)],
+                -2,
+                2,
+            )
             following, reward, terminal, timeout, _ = env.step(action)
             rows.append((observation, action, reward, following, terminal, timeout))
             observation = following

@@ -1,112 +1,163 @@
-"""Keep a run's logs under experiments/results/, and rebuild the tables and curves of docs/results.md from all of them.
+"""Keep a finished run's result, and rebuild the tables and curves of docs/results.md.
 
 python experiments/publish.py                                  rebuild
-python experiments/publish.py RUN --name NAME [--agent FILE]   add a run first, and perhaps export its agent
+python experiments/publish.py RUN --name NAME [--agent FILE]   keep a run's logs, and its agent
+python experiments/publish.py RUN --name NAME --score-only     keep only a row of scores.csv
 
-The page names the runs for each block: `<!-- KIND: PATTERN ... -->` up to `<!-- end -->`. KIND is `table` (means and
-intervals), `seeds` (every score) or the name of a .png (curves).
+The page names the runs for each block: `<!-- KIND: PATTERN ... -->` up to `<!-- end -->`. KIND is
+`table` (runs with logs), `scores` (rows of scores.csv) or the name of a .png (curves).
 """
 
 import argparse
+import csv
 import fnmatch
 import json
 import re
 import shutil
-import statistics
 import sys
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
-
-import torch
+from statistics import fmean
 
 ROOT = Path(__file__).resolve().parents[1]
 if __name__ == "__main__":
     sys.path.insert(0, str(ROOT))
 
 import uhm  # noqa: E402
-from experiments import tables  # noqa: E402
+from uhm_extras import pictures, tables  # noqa: E402
 
 RESULTS, PAGE = ROOT / "experiments" / "results", ROOT / "docs" / "results.md"
-BLOCK = re.compile(r"(?s)(?P<start><!-- (?P<kind>table|seeds|[\w-]+\.png): (?P<patterns>.*?) -->\n).*?(?=<!-- end -->)")
+SCORES = RESULTS / "scores.csv"
+BLOCK = re.compile(
+    r"(?s)(?P<start><!-- (?P<kind>table|scores|[\w-]+\.png): (?P<patterns>.*?) -->\n)"
+    r".*?(?=<!-- end -->)"
+)
+PACKAGES = ("torch", "numpy", "ogbench", "mujoco", "gymnasium")
 
 
 def keep_logs(run: Path, name: str) -> None:
-    """Copy what the table needs, without the paths and the package list of the machine that made it."""
+    """Copy what the table needs, without the paths and package list of the machine that made it."""
     uhm.require((run / "result.json").exists(), f"{run} is not a finished run")
-    uhm.require(not (RESULTS / name).exists(), f"{RESULTS / name} exists; delete it first to replace it")
+    uhm.require(not (RESULTS / name).exists(), f"{RESULTS / name} exists; delete it to replace it")
     config = json.loads((run / "config.json").read_bytes())
     config |= {"run_dir": name, "dataset": config["dataset"] and Path(config["dataset"]).name}
     config["dataset_dir"] = uhm.Args.dataset_dir
-    config["versions"] = {key: config["versions"][key] for key in ("torch", "numpy", "ogbench", "mujoco", "gymnasium")}
+    config["versions"] = {key: config["versions"][key] for key in PACKAGES}
     (RESULTS / name).mkdir(parents=True)
     (RESULTS / name / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     for file in ("metrics.jsonl", "result.json"):
         shutil.copy(run / file, RESULTS / name)
 
 
+def score_row(run: tables.Run, name: str) -> dict[str, str]:
+    config = run.config
+    row = {"name": name, "environment": config["env_id"], "task": config["task"]}
+    row |= {"method": tables.variant_label(config), "seed": config["seed"]}
+    row |= {"score": f"{run.score:.2f}", "episodes": config["eval_episodes"]}
+    row |= {"data": tables.data_label(config), "precision": config["precision"]}
+    return row | {"hardware": config.get("hardware", "")}
+
+
+def keep_score(run: Path, name: str) -> None:
+    runs, _ = tables.read_runs(run)
+    uhm.require(len(runs) == 1, f"{run} is not a finished, evaluated run")
+    uhm.require(name not in read_scores(), f"{SCORES.name} has {name} already")
+    with SCORES.open("a", newline="", encoding="utf-8") as file:
+        csv.writer(file, lineterminator="\n").writerow(score_row(runs[0], name).values())
+
+
+def read_scores() -> dict[str, dict[str, str]]:
+    with SCORES.open(encoding="utf-8") as file:
+        return {row["name"]: row for row in csv.DictReader(file)}
+
+
 def export_agent(run: Path, path: Path) -> None:
     """A checkpoint that `uhm.load` reads, without the optimizer and the run's state."""
-    saved = uhm.read_checkpoint(run / "checkpoint.pt")
-    saved["args"] |= {"run_dir": None, "dataset": None, "dataset_dir": uhm.Args.dataset_dir}
-    torch.save({key: saved[key] for key in ("format_version", "args", "units", "weights")}, path)
+    agent = uhm.load(run)
+    vars(agent.args).update(run_dir=None, dataset=None, dataset_dir=uhm.Args.dataset_dir)
+    agent.save(path)
 
 
-def select(runs: list[tables.Run], patterns: str) -> list[tables.Run]:
-    """The runs whose names match, in the order of the patterns."""
+def select(names: Iterable[str], patterns: str) -> list[str]:
+    """The names that match, in the order of the patterns."""
     chosen = []
     for pattern in patterns.split():
-        matches = [run for run in runs if fnmatch.fnmatchcase(run.config["run_dir"], pattern)]
+        matches = fnmatch.filter(names, pattern)
         uhm.require(matches, f"{PAGE.name} asks for the runs {pattern}, and there are none")
         chosen += matches
-    return chosen
+    return list(dict.fromkeys(chosen))
 
 
-def seed_table(runs: list[tables.Run]) -> str:
-    """Each seed's score, with what all rows share stated once. Three seeds say more than their interval does."""
-    groups = tables.group_runs(runs, by_task=True)[0]
-    groups.sort(key=lambda group: runs.index(group.first))
-    shared, labels = tables.shared_and_own(groups)
-    seeds = sorted({seed for group in groups for seed in group.seeds})
-    rows = [["run", *(f"seed {seed}" for seed in seeds), "mean"], ["---"] * (len(seeds) + 2)]
-    for group, label in zip(groups, labels, strict=True):
-        scores = {seed: run.score for seed, (run,) in group.seeds.items()}
-        cells = [f"{scores[seed]:.1f}" if seed in scores else "" for seed in seeds]
-        rows.append([label, *cells, f"{statistics.mean(scores.values()):.1f}"])
-    return "\n".join([*("| " + " | ".join(row) + " |" for row in rows), "", f"All rows: {shared}."])
+def listed(numbers: Iterable[float]) -> str:
+    return ", ".join(f"{number:.1f}" for number in numbers)
 
 
-def rebuilt_page(page: str, runs: list[tables.Run], pictures: Path | None = None) -> str:
+def run_table(groups: list[tables.Group]) -> str:
+    """Every seed's score, or every task's: a few of those say more than their deviation does."""
+    rows = [["environment", "method", "data", "tasks", "seeds", "each run", "mean", "paper's UHM"]]
+    for group in groups:
+        tasks, seeds = tables.spaced(group.tasks), " ".join(map(str, group.seeds))
+        each = listed(run.score for runs in group.seeds.values() for run in runs)
+        unit = "return " if group.first.measure == "return" else ""
+        mean = f"{unit}{fmean(group.scores.values()):.1f}"
+        theirs = tables.paper_scores().get(group.env, {}).get("uhm", "")
+        rows.append([group.env, group.variant, group.data, tasks, seeds, each, mean, theirs])
+    return tables.markdown(rows)
+
+
+def score_table(rows: list[dict[str, str]]) -> str:
+    """Each method's seeds, with what all rows share stated once."""
+    alike: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
+    for row in rows:
+        about = [row["environment"], f"task {row['task']}", *row["method"].split(", ")]
+        alike[*about, row["data"], f"{row['episodes']} episodes"][row["seed"]] = float(row["score"])
+    shared = [part for part in next(iter(alike)) if all(part in about for about in alike)]
+    table = [["run", "seeds", "each run", "mean"]]
+    for parts, scores in alike.items():
+        label = ", ".join(part for part in parts if part not in shared)
+        mean = f"{fmean(scores.values()):.1f}"
+        table.append([label, " ".join(scores), listed(scores.values()), mean])
+    return f"{tables.markdown(table)}\n\nAll rows: {', '.join(shared)}."
+
+
+def rebuilt_page(page: str, runs: list[tables.Run], folder: Path | None = None) -> str:
     """The page with each block filled in. Curves are drawn only if there is a folder for them."""
+    by_name, scores = {run.config["run_dir"]: run for run in runs}, read_scores()
 
     def fill(block: re.Match[str]) -> str:
-        kind, chosen = block["kind"], select(runs, block["patterns"])
-        groups = tables.group_runs(chosen)[0]
-        if kind.endswith(".png"):
-            if pictures:
-                tables.curves(groups, pictures / kind)
-            text = f"![Learning curves]({kind})"
-        else:
-            text = tables.table(groups, "markdown") if kind == "table" else seed_table(chosen)
+        kind, patterns = block["kind"], block["patterns"]
+        if kind == "scores":
+            text = score_table([scores[name] for name in select(scores, patterns)])
+            return f"{block['start']}{text}\n"
+        groups, _ = tables.group_runs([by_name[name] for name in select(by_name, patterns)])
+        if kind != "table" and folder:
+            pictures.curves(groups, folder / kind)
+        text = run_table(groups) if kind == "table" else f"![Learning curves]({kind})"
         return f"{block['start']}{text}\n"
 
     return BLOCK.sub(fill, page)
 
 
 def unreported(page: str, runs: list[tables.Run]) -> list[str]:
-    """The names of the runs that no table shows. Leaving one out would be picking seeds."""
-    patterns = " ".join(block["patterns"] for block in BLOCK.finditer(page) if not block["kind"].endswith(".png"))
-    shown = select(runs, patterns)
-    return [run.config["run_dir"] for run in runs if run not in shown]
+    """The names of the runs with logs that no table shows. Leaving one out would pick seeds."""
+    names = [run.config["run_dir"] for run in runs]
+    patterns = [block["patterns"] for block in BLOCK.finditer(page) if block["kind"] == "table"]
+    return [name for name in names if name not in select(names, " ".join(patterns))]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
     parser.add_argument("run", type=Path, nargs="?")
-    parser.add_argument("--name", help="the folder under experiments/results/ (default: the run's own name)")
+    parser.add_argument("--name", help="its name among the results (default: the folder's)")
     parser.add_argument("--agent", type=Path)
+    parser.add_argument("--score-only", action="store_true")
     options = parser.parse_args()
     try:
         if options.run:
-            keep_logs(options.run, options.name or options.run.name)
+            keep = keep_score if options.score_only else keep_logs
+            keep(options.run, options.name or options.run.name)
             if options.agent:
                 export_agent(options.run, options.agent)
         runs, notes = tables.read_runs(RESULTS)

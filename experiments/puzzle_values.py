@@ -1,9 +1,10 @@
-"""Show how far value has spread from the goal: an agent's mean Q on the data, by the presses that a board still needs.
+"""Show how far value has spread: an agent's mean Q, by the presses that a board still needs.
 
 python experiments/puzzle_values.py DATA.npz RUN [RUN ...]
 
-DATA is OGBench's puzzle-3x3 file, and a RUN is a run folder or a checkpoint. Success stays at 0 until the critic has
-all nine distances in order, so this says more about a short run. The solver is for diagnosis; training never sees it.
+DATA is OGBench's puzzle-3x3 file, and a RUN is a run folder or a checkpoint. Success stays at 0
+until the critic has all nine distances in order, so this says more about a short run. The solver
+is for diagnosis; training never sees it.
 """
 
 import argparse
@@ -16,15 +17,17 @@ if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import uhm
+from uhm_extras import formats
 
 BITS = 2 ** np.arange(9)  # A board's number has one bit for each button.
 
 
 def presses_left(boards: np.ndarray, goal: np.ndarray) -> np.ndarray:
-    """The fewest presses from each board, (N, 9), to the goal. A press flips a button and its four neighbours."""
+    """From each board, (N, 9), to the goal. A press flips a button and its four neighbours."""
     cells = np.argwhere(np.ones((3, 3)))
     flips = np.abs(cells[:, None] - cells).sum(-1) <= 1
-    chosen = np.arange(512)[:, None] // BITS % 2  # Order is irrelevant, and on 3×3 each set gives another board.
+    # Order is irrelevant, and on 3×3 each set of presses gives another board.
+    chosen = np.arange(512)[:, None] // BITS % 2
     fewest = np.empty(512, int)
     fewest[(goal + chosen @ flips) % 2 @ BITS] = chosen.sum(1)
     return fewest[boards.astype(int) @ BITS]
@@ -32,12 +35,15 @@ def presses_left(boards: np.ndarray, goal: np.ndarray) -> np.ndarray:
 
 def mean_values(agent: uhm.Agent, data: Path) -> dict[int, float]:
     """The mean Q(s, a) over the data's rows, for each number of presses that occurs in them."""
-    uhm.require(str(agent.args.env_id).startswith("puzzle-3x3"), f"needs a puzzle-3x3 agent, not {agent.args.env_id}")
-    with uhm.make_env(agent.args.env_id, agent.args.task) as env:
+    uhm.require(
+        str(agent.args.env_id).startswith("puzzle-3x3"),
+        f"needs a puzzle-3x3 agent, not {agent.args.env_id}",
+    )
+    with uhm.make_env(str(agent.args.env_id), agent.args.task) as env:
         env.reset(seed=0)
         goal = env.unwrapped._target_button_states
-    with uhm.open_arrays(data) as arrays:
-        observations, actions = uhm.read_column(arrays, "observations"), uhm.read_column(arrays, "actions")
+    with formats.naming(data), formats.opened(data) as arrays:
+        observations, actions = arrays["observations"], arrays["actions"]
         boards = np.asarray(arrays.get("button_states"))
         uhm.require(boards.shape == (len(actions), 9), "it needs nine 'button_states' a row")
     presses = presses_left(boards, goal)
@@ -50,7 +56,9 @@ def mean_values(agent: uhm.Agent, data: Path) -> dict[int, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("data", type=Path)
     parser.add_argument("runs", type=Path, nargs="+")
     options = parser.parse_args()

@@ -1,6 +1,7 @@
 """The paper's four baselines. Each is the same agent, with another future to back up from."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,14 @@ class Geometric(Measure):
         return super().draw(uniform, lam, torch.full_like(k_max, math.inf))
 
 
+class Trajectory(Batch):
+    """A batch with what lies ahead of each row."""
+
+    later_states: Tensor  # (B, K, S)
+    later_rewards: Tensor  # (B, K)
+    steps_left: Tensor  # (B,) to a terminal state or the trajectory's end, from 1 to K
+
+
 class NoReward(nn.Module):
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
         return torch.zeros_like(observation[:, :1])
@@ -31,7 +40,7 @@ class ModelFree(Agent):
 
     def build(self, actor: type) -> None:
         super().build(actor)
-        self.reward = NoReward()
+        self.add_module("reward", NoReward())
 
     def flow_error(self, batch: Batch, noise: Noise, x1: Tensor, n: Tensor) -> Tensor:
         return torch.zeros_like(noise.tau)
@@ -60,9 +69,8 @@ class DTD(ModelFree):
     """The future is the data's own state n rows on."""
 
     def standardise(self, batch: Batch) -> Batch:
-        """Adds the trajectory ahead: states (B, K, S), rewards (B, K), and the steps left in it."""
         require(hasattr(batch, "source"), "--algo dtd needs trajectories: use Dataset.sample")
-        dataset, rows = batch.source
+        dataset, rows = vars(batch)["source"]
         visited = [rows]
         for _ in range(self.final_k_max):
             visited.append(dataset.successors[visited[-1]])
@@ -71,14 +79,14 @@ class DTD(ModelFree):
         observations = self.standard("observation", states[..., :-1])
         recorded = path[:, 1:].clamp(max=len(dataset.rewards) - 1)  # An added row pays nothing.
 
-        batch = super().standardise(batch)
+        batch = cast(Trajectory, super().standardise(batch))
         batch.later_states = torch.cat([observations, states[..., -1:]], dim=-1)
         batch.later_rewards = dataset.rewards[recorded] / self.reward_scale
         batch.steps_left = (path[:, 1:] != path[:, :-1]).sum(1).clamp(min=1)
         return batch
 
     def horizon(self, batch: Batch, noise: Noise, *schedule: Tensor) -> tuple[Tensor, ...]:
-        lam, k_max = schedule
+        (lam, k_max), batch = schedule, cast(Trajectory, batch)
         if type(self.measure).draw is Measure.draw:  # Winsorizing at the last row leaves no bias.
             return self.measure.draw(noise.horizon, lam, torch.minimum(k_max, batch.steps_left))
         # Any other measure could reach past a timeout. There, one step is always a valid backup.
@@ -88,10 +96,14 @@ class DTD(ModelFree):
         return tuple(torch.where(is_cut, *pair) for pair in zip(short, long, strict=True))
 
     def future(self, batch: Batch, noise: Noise, n: Tensor) -> Tensor:
-        return batch.later_states[torch.arange(len(n), device=n.device), n.long() - 1]
+        return at_step(cast(Trajectory, batch).later_states, n)
 
     def future_reward(self, batch: Batch, n: Tensor, *there: Tensor) -> Tensor:
-        return batch.later_rewards[torch.arange(len(n), device=n.device), n.long() - 1]
+        return at_step(cast(Trajectory, batch).later_rewards, n)
+
+
+def at_step(later: Tensor, n: Tensor) -> Tensor:
+    return later[torch.arange(len(n), device=n.device), n.long() - 1]
 
 
 class MBTD(Agent):

@@ -1,4 +1,4 @@
-"""Refuse bad settings, and an environment that does not fit, before any work is done."""
+"""Refuse bad settings before any work is done."""
 
 import difflib
 import itertools
@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import torch
 
-from uhm import Agent, Args, Settings, require
+from uhm import Args, Settings, require, resolve
 
 FAMILIES = [
     ("pointmaze- antmaze-", "medium- large- giant- teleport-", "navigate stitch"),
@@ -45,9 +45,9 @@ def check_settings(given: dict[str, Any]) -> None:
     need("beta goal_fraction flip_fraction", lambda x: 0 <= x <= 1, "from 0 to 1")
     need("schedule_fraction decay_fraction", lambda x: 0 <= x <= 1, "from 0 to 1")
     need("alpha policy_noise learning_rate", lambda x: 0 <= x < math.inf, "finite and at least 0")
-    need("seed eval_episodes", lambda x: 0 <= x < 2**63, "finite and at least 0")
+    need("seed eval_episodes holdout_episodes", lambda x: 0 <= x < 2**63, "finite and at least 0")
     need("total_steps flow_steps batch_size dataset_episodes", lambda x: x >= 1, "at least 1")
-    need("width reward_width depth", lambda x: x >= 1, "at least 1")
+    need("width reward_width depth chunk heads time_limit", lambda x: x >= 1, "at least 1")
     need("eval_every log_every checkpoint_every", lambda x: x >= 1, "at least 1")
 
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
@@ -61,28 +61,17 @@ def check_settings(given: dict[str, Any]) -> None:
     require(not name.startswith("powderworld-"), f"{name} has discrete actions, not continuous")
 
 
-def check_source(settings: Settings, has_data: bool) -> None:
+def check_source(args: Args, has_data: bool) -> None:
     """Without data of the user's own, the name must be one of OGBench's."""
+    settings = resolve(args)
     name = settings.env_id
+    require(name or has_data, "give --env-id (for example puzzle-3x3-play) or --dataset")
+    is_given = args.reward is not None and not isinstance(args, Settings)
+    require(
+        not (has_data and is_given), "--reward relabels OGBench's data, and cannot change yours"
+    )
     if name and not has_data:
         nearest = difflib.get_close_matches(name.split("-singletask")[0], OGBENCH, cutoff=0)
         problem = f"{name} is not an OGBench dataset; the nearest are {', '.join(nearest)}"
         require(name in OGBENCH, f"{problem}. Other environments need --dataset")
     require(settings.task is None or name in OGBENCH, "--task needs an OGBench --env-id")
-
-
-def check_fit(env: Any, agent: Agent) -> None:
-    for kind, space in [("observation", env.observation_space), ("action", env.action_space)]:
-        is_vector = hasattr(space, "low") and len(space.shape) == 1
-        require(is_vector, f"{kind}s must be continuous vectors, not {space}")
-    observation, _ = env.reset(seed=0)  # Some spaces misstate its size.
-    for kind, size, real in [
-        ("observations", agent.args.observation_dim, len(observation)),
-        ("actions", agent.args.action_dim, env.action_space.shape[0]),
-    ]:
-        problem = f"the data's {kind} have size {size}, but those of {env_name(env)}"
-        require(real == size, f"{problem} have size {real}")
-
-
-def env_name(env: Any) -> str:
-    return env.spec.id if env.spec else type(env.unwrapped).__name__

@@ -1,16 +1,24 @@
 """Which folder a command's run is in, and with which settings, whichever release began it."""
 
+import contextlib
 import copy
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 
-from uhm import FREE_SETTINGS, Args, Settings, plain, read_checkpoint, resolve
+from uhm import Args, InputError, Settings, plain, read_checkpoint, resolve
+
+# These say where and how fast a run goes, so they may change when it is continued.
+FREE_SETTINGS = {"run_dir", "dataset", "dataset_dir", "data_source", "device", "precision"}
+FREE_SETTINGS |= {"compile", "log_every", "checkpoint_every", "track"}
+FREE_SETTINGS |= {"observation_dim", "action_dim"}  # The data's fingerprint covers these.
 
 
 def identity(args: Args, parts: str = "") -> dict[str, Any]:
@@ -50,13 +58,36 @@ def first_release_args(args: Args) -> Args:
     return args
 
 
-def locate(args: Args, fingerprint: str, parts: str = "") -> tuple[Args, Path]:
-    """A run that the first release began is finished with the defaults that it had."""
+def locate(args: Args, fingerprint: str, parts: str = "") -> Args:
+    """The command with its folder filled in. A first-release run keeps the defaults that it had."""
     former = first_release_args(args)
     folder = run_folder(former, fingerprint, parts)
-    is_wanted = args.run_dir or not (folder / "result.json").exists()
-    if resolve(former) != resolve(args) and is_wanted and (folder / "checkpoint.pt").exists():
-        run = read_checkpoint(folder / "checkpoint.pt").get("run", {})
-        if "identity" in run:  # Only that release wrote this, and a continued run keeps it.
-            return former, folder
-    return args, run_folder(args, fingerprint, parts)
+    if resolve(former) != resolve(args) and (folder / "checkpoint.pt").exists():
+        run = read_checkpoint(folder).get("run", {})
+        was_finished = (folder / "result.json").exists() and "pending" not in run
+        # Only that release wrote an identity. What it finished is run again, with today's defaults.
+        if "identity" in run and (args.run_dir or not was_finished):
+            args = former
+    located = copy.copy(args)
+    located.run_dir = run_folder(args, fingerprint, parts)
+    return located
+
+
+def changes(stored: dict[str, Any], settings: Settings) -> list[str]:
+    """How settings differ from a folder's. A setting that it lacks had the default, "as before"."""
+    old, new = vars(Settings()) | stored, plain(vars(settings))
+    keys = sorted(old.keys() & new.keys() - FREE_SETTINGS)
+    return [f"{key} was {old[key]}, not {new[key]}" for key in keys if old[key] != new[key]]
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system holds the lock, so it goes with a killed process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout as error:
+        problem = f"another process is running in {folder}"
+        raise InputError(f"{problem}; wait for it, or use another --run-dir") from error
+    with lock:
+        yield

@@ -1,14 +1,47 @@
-"""A video of one agent's policy and pictures of its horizon model, for eval.py."""
+"""A video of an agent's policy, pictures of its horizon model, and the learning curves of runs."""
 
-import itertools
+import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 import uhm
 from uhm import Agent, require
+from uhm_extras import dicts
+from uhm_extras.envs import name_of
+from uhm_extras.tables import Group, shared_and_own
+
+
+class Step(NamedTuple):
+    observation: np.ndarray  # before the action
+    action: np.ndarray
+    info: dict[str, Any]
+
+
+def rollouts(
+    agent: Agent, env: Any, episodes: int, after_step: Callable[[int], None] = lambda _: None
+) -> list[list[Step]]:
+    """The steps of the first episodes of an evaluation."""
+    recorded: list[list[Step]] = []
+
+    class Recorder(uhm.optional("gymnasium").Wrapper):  # type: ignore[misc]
+        def reset(self, **options: Any) -> Any:
+            self.last = self.env.reset(**options)
+            recorded.append([])
+            return self.last
+
+        def step(self, action: np.ndarray) -> Any:
+            observation = np.array(dicts.joined(self.last[0], agent.units.layout.get("keys", {})))
+            self.last = self.env.step(action)
+            recorded[-1].append(Step(observation, action, self.last[-1]))
+            after_step(len(recorded[-1]))
+            return self.last
+
+    uhm.evaluate(agent, Recorder(env), episodes)
+    return recorded
 
 
 def new_figure(path: Path, **options: Any) -> Any:
@@ -28,9 +61,8 @@ def video(agent: Agent, env: Any, path: Path) -> None:
     require(path.suffix in (".gif", ".mp4"), f"{path} must end in .gif or .mp4")
     if path.suffix == ".mp4":
         uhm.optional("imageio_ffmpeg")
-    frames = []
-    for step, _ in enumerate(uhm.rollout(agent, env, 0)):
-        frames += [render(env)] if step % 3 == 0 else []
+    frames: list[np.ndarray] = []
+    rollouts(agent, env, 1, lambda count: frames.append(render(env)) if count % 3 == 1 else None)
     frames += [render(env)] * 12  # Linger on the outcome.
     timing = (
         {"duration": 80, "loop": 0}
@@ -49,31 +81,29 @@ def render(env: Any) -> np.ndarray:
         ) from error
 
 
-def real_futures(
-    agent: Agent, env: Any, physics: dict[str, Any], action: np.ndarray, steps: int
-) -> np.ndarray:
-    """Where a maze agent is after each step from a saved state: one action, then the noisy policy that UHM models."""
-    maze, noise = env.unwrapped, agent.args.policy_noise
+def real_futures(agent: Agent, env: Any, start: Step, plans: int) -> np.ndarray:
+    """Where a maze agent is after its plan at a step, and after each noisy plan that follows."""
+    maze, plan = env.unwrapped, agent.plan(start.observation)
     positions: list[np.ndarray] = []
-    maze.set_state(physics["prev_qpos"], physics["prev_qvel"])
-    while len(positions) < steps:
-        observation, *_ = maze.step(action)
-        positions += [observation[:2]] * (
-            steps if maze.compute_success() else 1
-        )  # The goal absorbs.
-        action = np.clip(
-            agent.act(observation) + np.random.normal(0, noise, len(action)).clip(-0.5, 0.5), -1, 1
-        )
-    return np.array(positions[:steps])
+    maze.set_state(start.info["prev_qpos"], start.info["prev_qvel"])
+    while len(positions) < plans:
+        for action in plan:
+            observation, *_ = maze.step(action.clip(-1, 1))
+            if maze.compute_success():  # The goal absorbs.
+                return np.array(positions + [observation[:2]] * (plans - len(positions)))
+        positions.append(observation[:2])
+        noise = np.random.normal(0, agent.args.policy_noise, plan.shape).clip(-0.5, 0.5)
+        plan = agent.plan(observation) + noise
+    return np.array(positions)
 
 
 def futures(agent: Agent, env: Any, path: Path) -> None:
     """From a few states of one episode: the model's samples for several n, and the simulator's."""
     maze, figure = env.unwrapped, new_figure(path, figsize=(10, 5.2))
     require(hasattr(maze, "maze_map"), "--futures needs a maze; --errors works in any environment")
-    episode = list(uhm.rollout(agent, env, 0))
+    (episode,) = rollouts(agent, env, 1)
     horizons = np.unique(np.linspace(1, agent.final_k_max, 4).round().astype(int)).tolist()
-    starts = episode[:: max(len(episode) // 8, round(1.6 * horizons[-1]))]
+    starts = episode[:: max(len(episode) // 8, round(1.6 * horizons[-1] * agent.args.chunk))]
     panels = figure.subplots(1, 2)
     low, high = (
         np.array(maze.ij_to_xy((-0.5, -0.5))),
@@ -96,13 +126,13 @@ def futures(agent: Agent, env: Any, path: Path) -> None:
         axes.plot(*maze.cur_goal_xy, "k*", markersize=13, label="goal", zorder=1)
         axes.set(title=title, xticks=[], yticks=[])
     torch.manual_seed(0)
-    for observation, action, _, physics in starts:
-        real = np.stack(
-            [real_futures(agent, env, physics, action, horizons[-1]) for _ in range(30)]
-        )
+    for start in starts:
+        real = np.stack([real_futures(agent, env, start, horizons[-1]) for _ in range(30)])
+        observations = np.tile(start.observation, (30, 1))
+        plans = agent.plan(observations).reshape(30, -1)
         for index, n in enumerate(horizons):
-            sampled = agent.predict(np.tile(observation, (30, 1)), np.tile(action, (30, 1)), n)[0]
-            label = f"n = {n}" if physics is starts[0][3] else None
+            sampled = agent.predict(observations, plans, n)[0]
+            label = f"n = {n}" if start is starts[0] else None
             for axes, points in zip(panels, [sampled, real[:, n - 1]], strict=True):
                 axes.scatter(
                     *points[:, :2].T,
@@ -120,17 +150,20 @@ def futures(agent: Agent, env: Any, path: Path) -> None:
 
 
 def prediction_errors(agent: Agent, env: Any, episodes: int = 5) -> dict[int, tuple[float, float]]:
-    """For each n, the RMS error in standard units of a model sample, and of guessing that the state stays put."""
+    """For each n, the RMS error in standard units of a model sample, and of staying put."""
     torch.manual_seed(0)
-    rollouts = [
-        list(zip(*uhm.rollout(agent, env, episode), strict=True))[:2] for episode in range(episodes)
-    ]
+    recorded, chunk = rollouts(agent, env, episodes), agent.args.chunk
     scale, errors = agent.units.observation_scale.numpy(), {}
-    for n in itertools.takewhile(
-        lambda n: any(len(o) > n for o, _ in rollouts), range(1, agent.final_k_max + 1)
-    ):
-        pairs = [(o[t], a[t], o[t + n]) for o, a in rollouts for t in range(len(o) - n)]
-        here, actions, there = map(np.array, zip(*pairs, strict=True))
+    for n in range(1, agent.final_k_max + 1):
+        spans = [
+            steps[start : start + n * chunk + 1]
+            for steps in recorded
+            for start in range(0, len(steps) - n * chunk, chunk)
+        ]
+        if not spans:
+            break
+        here, there = (np.array([span[end].observation for span in spans]) for end in (0, -1))
+        actions = np.array([np.ravel([step.action for step in span[:chunk]]) for span in spans])
         guesses = agent.predict(here, actions, n)[0], here
         model, still = (
             float(np.sqrt(np.mean(((guess - there) / scale) ** 2))) for guess in guesses
@@ -150,10 +183,36 @@ def errors(agent: Agent, env: Any, path: Path) -> None:
         label=["a model sample", "no change from s"],
     )
     axes.set(
-        title=env.spec.id,
+        title=name_of(env),
         xlabel="horizon n",
         ylabel="RMS error (standardised observations)",
         ylim=0,
     )
     axes.legend()
+    figure.savefig(path, dpi=100)
+
+
+def curves(groups: list[Group], path: Path) -> None:
+    """A panel for each environment. A band is one standard deviation over seeds, to either side."""
+    envs = sorted({group.env for group in groups})
+    columns = min(len(envs), 3)
+    rows = math.ceil(len(envs) / columns)
+    figure = new_figure(path, figsize=(5.5 * columns, 4.2 * rows))
+    for index, env in enumerate(envs):
+        axes = figure.add_subplot(rows, columns, index + 1)
+        members = [group for group in groups if group.env == env]
+        for group, label in zip(members, shared_and_own(members)[1], strict=True):
+            steps = sorted(group.first.curve)
+            by_seed = np.array(
+                [[[run.curve[s] for s in steps] for run in runs] for runs in group.seeds.values()]
+            ).mean(1)
+            mean = by_seed.mean(0)
+            axes.plot(steps, mean, "o-", markersize=3, label=f"{label} (n = {len(by_seed)})")
+            deviation = by_seed.std(0, ddof=1) if len(by_seed) > 1 else 0
+            axes.fill_between(steps, mean - deviation, mean + deviation, alpha=0.15)
+        is_success = members[0].first.measure == "success"
+        axes.set(title=env, xlabel="updates", ylabel="success (%)" if is_success else "return")
+        axes.set_ylim((-3, 103) if is_success else axes.get_ylim())
+        axes.legend(fontsize=8)
+    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)

@@ -5,6 +5,7 @@ import copy
 import importlib.metadata
 import json
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -15,58 +16,81 @@ from torch import Tensor
 from tqdm import tqdm
 
 import uhm
-from uhm import FORMAT_VERSION, Args, Dataset, optional, plain, write_whole
-from uhm_extras import checks, fetch, folders, formats
+from uhm import FORMAT_VERSION, Args, optional, plain, require, write_whole
+from uhm_extras import checks, envs, folders, holdout, machine, sources
 
-SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM") if hasattr(signal, name)]
+Row = dict[str, Any]
+SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGUSR2")]
 
 
 class FullRun(uhm.Run):
-    """Adds checks, more sources of data, config.json and result.json, mean metrics, and signals."""
+    """Adds checks, more kinds of data, a lock, signals, mean metrics, and the folder's reports."""
 
-    def open(self, args: Args, data: Any, env: Any = None, **parts: type) -> None:
+    def open(self, args: Args, data: Any, env: Any = None, **options: Any) -> None:
         settings = uhm.resolve(args)
-        checks.check_source(settings, data is not None or settings.dataset is not None)
+        checks.check_source(args, data is not None or settings.dataset is not None)
+        if args.device is None:
+            machine.warn_of_an_unusable_gpu()
+        self.on_row = [options.pop("callback", None) or (lambda row: None)]
         self.tracker = optional(".tracking").Tracker() if settings.track else None
         self.step = self.saved_step = -1
         self.catch_signals()
-        super().open(args, data, env, **parts)
-        if self.env:
-            checks.check_fit(self.env, self.agent)
+
+        env = envs.open_env(settings, env)
+        if env is not None:
+            self.callback(env.close)
+        dataset = sources.read(settings, data, env)
+        if env is not None:
+            envs.check_fit(env, dataset.units)
+        dataset, self.held_out = holdout.split(dataset, settings.holdout_episodes)
+        names = " ".join(sorted(part.__name__ for part in options.values()))
+        args = folders.locate(args, str(dataset.summary["fingerprint"]), names)
+        self.enter_context(folders.locked(Path(str(args.run_dir))))
+        super().open(args, dataset, env and (lambda: contextlib.nullcontext(env)), **options)
+
         self.state = self.new_state() | self.state
-        self.describe()
         self.saved_step = self.step
-        if self.step < self.args.total_steps or self.state["pending"]:
+        self.has_work = self.step < self.args.total_steps or bool(self.state["pending"])
+        self.describe()
+        if self.has_work:
             self.start()
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
+        suppressed = super().__exit__(kind, error, traceback)
+        if isinstance(error, RuntimeError) and re.search("allocate|bad_alloc", str(error)):
+            problem = "the data or the networks are too large for memory"
+            raise MemoryError(f"{problem}: {str(error).splitlines()[0]}") from error
+        return suppressed
 
     def new_state(self) -> dict[str, Any]:
         """Sums of the metrics since the last row, and rows that wait for their evaluation."""
         sums = {"sums": torch.zeros(1), "summed": 0, "seconds": 0.0}
         return sums | {"pending": [], "id": os.urandom(8).hex()}
 
-    def read_data(self, arrays: Any) -> Dataset:
-        if arrays is not None:
-            return Dataset(arrays)
-        if self.args.dataset is not None:
-            return formats.read_file(Path(self.args.dataset).expanduser())
-        path = fetch.ogbench_file(self.args)
-        with formats.naming(path):
-            return uhm.read_ogbench(path, self.args, self.env)
-
-    def find_folder(self, args: Args, parts: dict[str, type]) -> Path:
-        names = " ".join(sorted(part.__name__ for part in parts.values()))
-        args, folder = folders.locate(args, self.dataset.summary["fingerprint"], names)
-        self.args = uhm.resolve(args)
-        return folder
+    def check_same_run(self, settings: dict[str, Any], data: dict[str, Any]) -> None:
+        changes = folders.changes(settings, self.agent.args)
+        if data["fingerprint"] != (fingerprint := self.dataset.summary["fingerprint"]):
+            changes.append(f"data fingerprint was {data['fingerprint']}, not {fingerprint}")
+        if torch.device(settings["device"]).type != torch.device(self.args.device).type:
+            changes.append(f"device was {settings['device']}, not {self.args.device}")
+        problem = f"{self.folder} holds another run ({'; '.join(changes)})"
+        require(not changes, f"{problem}; use another --run-dir")
 
     def describe(self) -> None:
         args, data = self.args, self.dataset.summary
-        task = checks.env_name(self.env) if self.env else "no simulator"
+        task = envs.name_of(self.env) if self.env else "no simulator"
         rows = f"{data['rows']:,} rows, {data['terminal_rows']:,} success or terminal rows"
         print(f"task    {task}; {args.algo}, seed {args.seed}")
         print(f"data    {data['origin']}; {rows}")
         print(f"device  {args.device}, {args.precision}")
         print(f"preset  {args.preset}; {args.total_steps:,} updates, {self.step:,} done")
+        plans = f"; chunks of {args.chunk}, {args.heads} heads" * (args.chunk * args.heads > 1)
+        print(
+            f"method  alpha {args.alpha}, gamma {args.gamma}, lambda_f {args.lambda_final}{plans}"
+        )
+        if self.env and args.eval_episodes:
+            protocol = f"the mean of the last 3 evaluations, of {args.eval_episodes} episodes each"
+            print(f"scoring {protocol}; one every {args.eval_every:,} updates")
         print(f"folder  {self.folder}", flush=True)
 
     def start(self) -> None:
@@ -74,7 +98,9 @@ class FullRun(uhm.Run):
             leftover.unlink()  # of a run that was killed, or whose checkpoint was deleted
         versions = {package.name: package.version for package in importlib.metadata.distributions()}
         about = {"data": self.state["data"], "versions": versions, "format_version": FORMAT_VERSION}
-        self.write("config.json", vars(self.args) | about)
+        about["code"] = {"version": uhm.__version__, "commit": machine.commit()}
+        about["hardware"] = machine.hardware(self.args.device)
+        self.write("config.json", vars(self.agent.args) | about)
         self.state["sums"] = self.state["sums"].to(self.args.device, torch.float64)
         total = self.args.total_steps
         bar = tqdm(total=total, initial=self.step, unit="update", mininterval=1, disable=None)
@@ -82,6 +108,7 @@ class FullRun(uhm.Run):
         self.timed_step = -1
         if self.tracker:
             self.enter_context(self.tracker.following(self.folder, self.state["id"], self.args))
+            self.on_row.append(self.tracker.log)
         self.save()
         self.flush()
 
@@ -105,8 +132,10 @@ class FullRun(uhm.Run):
 
     def pass_on_signals(self) -> None:
         while self.signals:
-            self.signals.pop()
-            raise KeyboardInterrupt
+            number = self.signals.pop(0)
+            if not callable(self.handlers[number]):
+                raise KeyboardInterrupt
+            self.handlers[number](number, None)  # Python's own, or one such as submitit's
 
     def save(self) -> None:
         super().save()
@@ -124,13 +153,15 @@ class FullRun(uhm.Run):
         if self.signals:
             self.save()
 
-    def report(self, row: dict[str, Any], episodes: int) -> None:
+    def report(self, row: Row, episodes: int) -> None:
         state, seconds = self.state, time.monotonic() - self.timed_at
         means = dict(zip(list(row)[1:], (state["sums"] / state["summed"]).tolist(), strict=True))
         row |= means | {"lambda": row["lambda"], "k_max": row["k_max"]}  # now, not on average
         row["updates_per_second"] = (self.step - self.timed_step) / max(seconds, 1e-9)
         state |= {"sums": 0 * state["sums"], "summed": 0, "seconds": state["seconds"] + seconds}
-        waiting = {"row": row, "episodes": episodes}
+        if self.held_out is not None:
+            row |= holdout.errors(self.agent, self.dataset, self.held_out)
+        waiting: dict[str, Any] = {"row": row, "episodes": episodes}
         state["pending"].append(waiting)
         if episodes:  # Saved first, so that a signal can end the evaluation and lose nothing.
             weights = self.agent.state_dict()
@@ -151,11 +182,11 @@ class FullRun(uhm.Run):
             del pending[0]
             with tqdm.external_write_mode():
                 super().report(row, 0)
-            if self.tracker:
-                self.tracker.log(row)
+            for tell in self.on_row:
+                tell(dict(row))
 
     def finish(self) -> dict[str, Any]:
-        if hasattr(self, "bar"):
+        if self.has_work:
             self.save()
             self.bar.close()
         result = {"format_version": FORMAT_VERSION, "step": self.step} | super().finish()

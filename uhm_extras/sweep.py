@@ -1,6 +1,6 @@
 """Run environments × tasks × seeds × variants, on this machine or as a Slurm job array.
 
-    python experiments/sweep.py --envs standard --seeds 0 1 2 --variants uhm td -- --total-steps 500000
+    uhm-sweep --envs standard --seeds 0 1 2 --variants uhm td -- --total-steps 500000
 
 Flags after `--` go to every run. The same command again does only what is missing.
 """
@@ -10,23 +10,24 @@ import itertools
 import json
 import os
 import queue
+import re
 import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import tyro
 
-ROOT = Path(__file__).resolve().parents[1]
-if __name__ == "__main__":
-    sys.path.insert(0, str(ROOT))
-
-import uhm  # noqa: E402
-from experiments.tables import paper_scores  # noqa: E402
+import uhm
+from uhm import require
+from uhm_extras import fetch, folders
+from uhm_extras.checks import OGBENCH
+from uhm_extras.machine import usable_cores
+from uhm_extras.tables import paper_scores
 
 VARIANTS = {algo: f"--algo {algo}" for algo in ("uhm", "td", "dtd", "mbtd", "ghm")} | {
     "no-schedule": "--schedule-fraction 0",
@@ -42,18 +43,14 @@ VARIANTS = {algo: f"--algo {algo}" for algo in ("uhm", "td", "dtd", "mbtd", "ghm
 class Sweep:
     """Run a grid of uhm.py jobs. Flags after `--` go to every run."""
 
-    envs: list[str]  # environments, or the paper's suites: standard, noisy, long-horizon
-    tasks: list[int] = field(
-        default_factory=lambda: [1, 2, 3, 4, 5]
-    )  # 0 is the environment's default task
+    # environments, or the paper's suites: standard, noisy, long-horizon
+    envs: list[str] = field(default_factory=list)
+    tasks: list[int] = field(default_factory=lambda: [1, 2, 3, 4, 5])  # 0 is the default task
     seeds: list[int] = field(default_factory=lambda: [0])
-    variants: list[str] = field(
-        default_factory=lambda: ["uhm"]
-    )  # an algorithm, an ablation, or "NAME=--flag value"
+    # each an algorithm, an ablation, or "NAME=--flag value"
+    variants: list[str] = field(default_factory=lambda: ["uhm"])
     out: Path = Path("runs/sweep")
-    workers: int | None = (
-        None  # jobs at a time (None: one for each GPU, else for each core; on Slurm, 256)
-    )
+    workers: int | None = None  # jobs at a time (None: one a GPU, else one a core; on Slurm, 256)
     slurm: bool = False  # submit a job array, and return
     partition: str | None = None  # on Slurm
     gpus: int = 1  # for each Slurm job
@@ -61,6 +58,7 @@ class Sweep:
     memory_gb: int = 16  # for each Slurm job
     minutes: int = 240  # Slurm's time limit; a job that reaches it is requeued, and continues
     dry_run: bool = False  # only list the missing jobs
+    dataset: Path | None = None  # your own data; --envs may then be left out
 
 
 @dataclass
@@ -71,27 +69,24 @@ class Job:
     def args(self) -> uhm.Args:
         return tyro.cli(uhm.Args, args=self.flags)
 
-    def settings(self) -> Any:
+    def settings(self) -> uhm.Settings:
         """Checked here, where a login node may lack the device that the job will have."""
         return uhm.resolve(replace(self.args(), device="cpu"))
 
     def is_done(self) -> bool:
-        """A folder that was finished with other settings is not done: uhm.py then refuses it, and says why."""
+        """One that was finished with other settings is not: uhm.py refuses it, and says why."""
         if not (self.folder / "result.json").exists():
             return False
         config = json.loads((self.folder / "config.json").read_bytes())
         args = self.args()
-        wanted = uhm.resolve(replace(args, preset=args.preset or config["preset"], device="cpu"))
-        free = set(uhm.FREE_SETTINGS.split()) - {"dataset"}
-        same_origin = (
-            wanted.data_source in ("auto", config["data"]["origin"]) or wanted.dataset is not None
-        )
-        return same_origin and all(
-            config[key] == value for key, value in asdict(wanted).items() if key not in free
-        )
+        args = replace(args, preset=args.preset or config["preset"], device="cpu")
+        same_data = config["dataset"] == uhm.resolve(args).dataset
+        same_data &= bool(args.dataset) or args.data_source in ("auto", config["data"]["origin"])
+        readings = map(uhm.resolve, [args, folders.first_release_args(args)])
+        return same_data and any(not folders.changes(config, wanted) for wanted in readings)
 
     def __call__(self) -> None:
-        """On a Slurm node. The run is in this process, so that submitit can requeue it on a signal."""
+        """On a Slurm node. The run is in this process, so that submitit can requeue it."""
         uhm.train(self.args())
 
     def checkpoint(self) -> Any:
@@ -99,39 +94,29 @@ class Job:
 
 
 def expand(sweep: Sweep, common: list[str]) -> list[Job]:
-    paper, jobs = paper_scores(), {}
-    envs = [
-        env
-        for name in sweep.envs
-        for env in [e for e, row in paper.items() if row["suite"] == name] or [name]
-    ]
-    for variant, env, task, seed in itertools.product(
-        sweep.variants, envs, sweep.tasks, sweep.seeds
-    ):
-        name, custom, flags = variant.partition("=")
-        uhm.require(
-            custom or name in VARIANTS,
-            f"{name} is not one of {', '.join(VARIANTS)}, or NAME=--flag value",
-        )
-        named = uhm.resolve(uhm.Args(env_id=env, task=task or None, device="cpu"))
-        is_ogbench = named.env_id in uhm.OGBENCH
-        label = named.env_id + f"-task{named.task}" * is_ogbench
-        folder = (
-            sweep.out.resolve() / name / f"{label}-seed{seed}".replace("/", "_").replace(":", "_")
-        )
-        own = [
-            "--env-id",
-            named.env_id,
-            *["--task", str(named.task)] * is_ogbench,
-            "--seed",
-            str(seed),
-        ]
-        extra = shlex.split(flags if custom else VARIANTS[name])
+    envs: list[str] = []
+    for name in sweep.envs:
+        envs += [env for env, row in paper_scores().items() if row["suite"] == name] or [name]
+    if sweep.dataset:
+        common = ["--dataset", str(sweep.dataset), *common]
+    jobs = {}
+    grid = itertools.product(sweep.variants, envs or [""], sweep.tasks, sweep.seeds)
+    for variant, env, task, seed in grid:
+        name, is_custom, flags = variant.partition("=")
+        problem = f"{name} is not one of {', '.join(VARIANTS)}, or NAME=--flag value"
+        require(is_custom or name in VARIANTS, problem)
+        named = uhm.resolve(uhm.Args(env_id=env or None, task=task or None, device="cpu"))
+        label, own = named.env_id or "own-data", ["--seed", str(seed)]
+        if named.env_id in OGBENCH:
+            label, own = f"{label}-task{named.task}", ["--task", str(named.task), *own]
+        if named.env_id:
+            own = ["--env-id", named.env_id, *own]
+        folder = sweep.out.resolve() / name / re.sub("[/:]", "_", f"{label}-seed{seed}")
+        extra = shlex.split(flags if is_custom else VARIANTS[name])
         jobs[folder] = job = Job(folder, [*common, *extra, *own, "--run-dir", str(folder)])
-        uhm.require(
-            job.settings().dataset or is_ogbench,
-            f"{env} is not an OGBench dataset or one of the suites",
-        )
+        if not job.settings().dataset:
+            require(env, "give --envs or --dataset")
+            require(named.env_id in OGBENCH, f"{env} is not an OGBench dataset or a suite")
     return list(jobs.values())
 
 
@@ -141,43 +126,44 @@ def with_data(jobs: list[Job]) -> list[Job]:
     ready = []
     for job in jobs:
         job.folder.mkdir(parents=True, exist_ok=True)
-        (job.folder / "command.json").write_text(
-            json.dumps(job.flags)
-        )  # eval.py reports the job even if it never runs.
+        # With this, a table reports the job even if it never runs.
+        (job.folder / "command.json").write_text(json.dumps(job.flags))
         args = job.settings()
         key = args.env_id, args.dataset_dir, args.data_source, args.dataset_episodes
         if args.dataset is None and key not in available:
             try:
-                available[key] = bool(uhm.find_ogbench_file(args))
+                available[key] = bool(fetch.ogbench_file(args))
             except (uhm.InputError, OSError) as error:
                 available[key] = False
                 print(f"failed: no data for {args.env_id}: {error}", file=sys.stderr)
-        ready += [job] if args.dataset or available[key] else []
+        if args.dataset or available[key]:
+            ready.append(job)
     return ready
+
+
+def worker_environments(workers: int | None) -> list[dict[str, str]]:
+    """A fixed thread count keeps a resumed job bit for bit, however many jobs are left."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",") if visible else list(map(str, range(64)))
+    gpus = gpus[: torch.cuda.device_count()]
+    workers = workers or len(gpus) or usable_cores()
+    threads = {"OMP_NUM_THREADS": str(max(usable_cores() // workers, 1))}
+    if not gpus:
+        return [threads] * workers
+    return [threads | {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} for index in range(workers)]
 
 
 def run_locally(jobs: list[Job], workers: int | None) -> int:
     """Run each job in its own process, and return how many succeeded."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = (visible.split(",") if visible else list(map(str, range(64))))[
-        : torch.cuda.device_count()
-    ]
-    workers = workers or len(gpus) or cores
     slots: queue.Queue[dict[str, str]] = queue.Queue()
-    for index in range(
-        workers
-    ):  # A fixed thread count keeps a resumed job bit for bit, however many jobs are left.
-        threads = {"OMP_NUM_THREADS": str(max(cores // workers, 1))}
-        slots.put(threads | {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else threads)
+    for environment in worker_environments(workers):
+        slots.put(environment)
 
     def run(job: Job) -> bool:
         slot, log = slots.get(), job.folder / "output.log"
         try:
             with log.open("a") as output:
-                words = [sys.executable, str(ROOT / "uhm.py"), *job.flags]
+                words = [sys.executable, uhm.__file__, *job.flags]
                 code = subprocess.call(words, stdout=output, stderr=output, env=os.environ | slot)
         finally:
             slots.put(slot)
@@ -185,7 +171,7 @@ def run_locally(jobs: list[Job], workers: int | None) -> int:
         print(f"failed: {job.folder}: {last_line}" if code else f"done: {job.folder}", flush=True)
         return code == 0
 
-    pool = ThreadPoolExecutor(workers)
+    pool = ThreadPoolExecutor(slots.qsize())
     try:
         return sum(pool.map(run, jobs))
     finally:
@@ -198,14 +184,15 @@ def submit(jobs: list[Job], sweep: Sweep) -> int:
     name = "uhm-" + hashlib.sha256(bytes(sweep.out.resolve())).hexdigest()[:8]
     listing = ["squeue", "--noheader", "--array", "--format=%i", f"--name={name}"]
     queued = subprocess.run(listing, capture_output=True, text=True, check=True).stdout.split()
-    new = [
-        job
-        for job in jobs
-        if not ((path := job.folder / "slurm-id").exists() and path.read_text() in queued)
-    ]
-    executor = submitit.AutoExecutor(
-        sweep.out / "slurm", cluster="slurm", slurm_max_num_timeout=100
-    )
+
+    def is_queued(job: Job) -> bool:
+        path = job.folder / "slurm-id"
+        return path.exists() and path.read_text() in queued
+
+    new = [job for job in jobs if not is_queued(job)]
+    root = shlex.quote(str(Path(uhm.__file__).resolve().parent))  # in case it is not installed
+    logs = sweep.out / "slurm"
+    executor = submitit.AutoExecutor(logs, cluster="slurm", slurm_max_num_timeout=100)
     executor.update_parameters(
         name=name,
         timeout_min=sweep.minutes,
@@ -215,24 +202,23 @@ def submit(jobs: list[Job], sweep: Sweep) -> int:
         slurm_partition=sweep.partition,
         slurm_array_parallelism=sweep.workers or 256,
         slurm_additional_parameters={"requeue": True},
-        slurm_setup=[f'export PYTHONPATH={shlex.quote(str(ROOT))}"${{PYTHONPATH:+:$PYTHONPATH}}"'],
+        slurm_setup=[f'export PYTHONPATH={root}"${{PYTHONPATH:+:$PYTHONPATH}}"'],
     )
     try:
         for job, handle in zip(new, executor.submit_array(new) if new else [], strict=True):
             (job.folder / "slurm-id").write_text(handle.job_id)
     except submitit.core.utils.FailedJobError as error:
         raise uhm.InputError(f"Slurm refused the jobs: {error}") from error
-    print(
-        f"submitted {len(new)} jobs; {len(jobs) - len(new)} were queued already. Logs: {sweep.out / 'slurm'}"
-    )
+    print(f"submitted {len(new)} jobs; {len(jobs) - len(new)} were queued already. Logs: {logs}")
     return len(jobs)
 
 
-def main(words: list[str]) -> None:
+def main(words: list[str] | None = None) -> None:
+    words = sys.argv[1:] if words is None else words
     split = words.index("--") if "--" in words else len(words)
     sweep = tyro.cli(Sweep, args=words[:split])
     try:
-        uhm.require(sweep.workers is None or sweep.workers > 0, "--workers must be at least 1")
+        require(sweep.workers is None or sweep.workers > 0, "--workers must be at least 1")
         jobs = expand(sweep, words[split + 1 :])
         missing = [job for job in jobs if not job.is_done()]
         print(f"{len(jobs)} jobs, {len(missing)} to do", flush=True)
@@ -240,17 +226,10 @@ def main(words: list[str]) -> None:
             print(*(shlex.join(["python", "uhm.py", *job.flags]) for job in missing), sep="\n")
             return
         ready = with_data(missing)
-        failed = len(missing) - (
-            submit(ready, sweep) if sweep.slurm else run_locally(ready, sweep.workers)
-        )
-        uhm.require(
-            not failed, f"{failed} of {len(missing)} jobs failed; the same command tries them again"
-        )
+        succeeded = submit(ready, sweep) if sweep.slurm else run_locally(ready, sweep.workers)
+        problem = f"{len(missing) - succeeded} of {len(missing)} jobs failed"
+        require(succeeded == len(missing), f"{problem}; the same command tries them again")
     except (uhm.InputError, OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit("Stopped. Run the same command again to continue.")
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])

@@ -1,4 +1,4 @@
-"""Tables and learning curves from a folder of runs, for eval.py."""
+"""A paper's table from a folder of runs."""
 
 import csv
 import io
@@ -6,21 +6,26 @@ import json
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 import uhm
+from uhm_extras.folders import FREE_SETTINGS
 
 # Settings that may differ between runs that are averaged together.
-POOLED = {"seed", "task", *uhm.FREE_SETTINGS.split()}
+POOLED = {"seed", "task", *FREE_SETTINGS}
+REPORTS = {"data", "versions", "format_version", "code", "hardware"}  # the rest of config.json
 LEGEND = (
-    "Ours: success in % (or the return), the mean of the last three evaluations, averaged over tasks within a seed, "
-    "then over seeds, with a 95% Student t interval. "
-    "Paper: that algorithm, unablated, on all five tasks and the official data."
+    "Success in % (or the return), the mean of the last three evaluations, averaged over tasks "
+    "within a seed; then the mean ± the sample standard deviation over (so many) seeds. "
+    "The paper's figures are for all five tasks and the official data."
 )
+SUITE_LEGEND = "IQM: the interquartile mean of all runs, with a 95% stratified bootstrap interval."
 
 
 @dataclass
@@ -45,6 +50,11 @@ class Group:
     def first(self) -> Run:
         return next(iter(self.seeds.values()))[0]
 
+    @property
+    def scores(self) -> dict[int, float]:
+        """Each seed's mean over the tasks."""
+        return {seed: fmean(run.score for run in runs) for seed, runs in self.seeds.items()}
+
 
 def paper_scores() -> dict[str, dict[str, str]]:
     with Path(__file__).with_name("paper.csv").open() as file:
@@ -58,9 +68,8 @@ def read_runs(root: Path) -> tuple[list[Run], list[str]]:
         {path.parent for name in ("config.json", "command.json") for path in root.rglob(name)}
     ):
         if not (folder / "result.json").exists():
-            notes.append(
-                f"{'unfinished' if (folder / 'config.json').exists() else 'never started'}: {folder}"
-            )
+            state = "unfinished" if (folder / "config.json").exists() else "never started"
+            notes.append(f"{state}: {folder}")
             continue
         try:
             config, result = (
@@ -85,7 +94,7 @@ def read_runs(root: Path) -> tuple[list[Run], list[str]]:
 
 
 def data_label(config: dict[str, Any]) -> str:
-    """OGBench's tasks relabel one file, so there the fingerprint differs by task and cannot tell the data apart."""
+    """OGBench's tasks relabel one file, so there the fingerprint would only tell tasks apart."""
     data = config["data"]
     is_ogbench = data["origin"] in ("official", "regenerated")
     return f"{data['origin']}, {data['rows']:,} rows" + (
@@ -95,19 +104,14 @@ def data_label(config: dict[str, Any]) -> str:
 
 def variant_label(config: dict[str, Any]) -> str:
     """The algorithm and preset, and each setting that departs from that preset's."""
-    defaults = uhm.resolve(uhm.Args(env_id=config["env_id"], preset=config["preset"], device="cpu"))
+    defaults = uhm.resolve(uhm.Args(config["env_id"], preset=config["preset"], device="cpu"))
     defaults.eval_every = math.ceil(config["total_steps"] / 10)
-    keys = [
-        field.name
-        for field in fields(uhm.Args)
-        if field.name not in POOLED | {"algo", "eval_episodes"}
-    ]
-    changes = [
-        f"{key}={config[key]}"
-        for key in keys
-        if key in config and config[key] != getattr(defaults, key)
-    ]
-    return ", ".join([config["algo"], f"{config['preset']} preset", config["precision"], *changes])
+    named_elsewhere = POOLED | {"algo", "eval_episodes"}
+    usual = {key: value for key, value in vars(defaults).items() if key not in named_elsewhere}
+    changed = [key for key in usual if config.get(key, usual[key]) != usual[key]]
+    changed += sorted(config.keys() - vars(defaults).keys() - REPORTS)  # of a subclass of Args
+    changes = [f"{key}={config[key]}" for key in changed]
+    return ", ".join([config["algo"], f"{config['preset']} preset", *changes])
 
 
 def group_runs(runs: list[Run], by_task: bool = False) -> tuple[list[Group], list[str]]:
@@ -118,7 +122,12 @@ def group_runs(runs: list[Run], by_task: bool = False) -> tuple[list[Group], lis
     groups, notes = [], []
     for run in runs:
         config = run.config
-        key = config["env_id"], variant_label(config), data_label(config), config["eval_episodes"]
+        key = (
+            config["env_id"] or "",
+            variant_label(config),
+            data_label(config),
+            config["eval_episodes"],
+        )
         if alike[key][config["seed"]].setdefault(config["task"] or 0, run) is not run:
             notes.append(f"repeated, and counted once: {config['run_dir']}")
     for (env, variant, data, _), seeds in sorted(alike.items()):
@@ -136,12 +145,94 @@ def group_runs(runs: list[Run], by_task: bool = False) -> tuple[list[Group], lis
     return groups, notes
 
 
-def mean_and_interval(by_seed: Any) -> tuple[Any, Any]:
-    """The mean over seeds (the first axis), and the half-width of its 95% Student t interval; NaN for one seed."""
-    from scipy import stats
+def mean_and_deviation(scores: list[float]) -> str:
+    deviation = f" ± {stdev(scores):.1f}" if len(scores) > 1 else ""
+    return f"{fmean(scores):.1f}{deviation} ({len(scores)})"
 
-    count, mean = len(by_seed), np.mean(by_seed, axis=0)
-    return mean, stats.t.ppf(0.975, count - 1) * stats.sem(by_seed) if count > 1 else mean * np.nan
+
+def interquartile_mean(strata: list[list[float]]) -> str:
+    """Each stratum holds one task's seeds, and is resampled by itself."""
+
+    def statistic(*samples: np.ndarray, axis: int = -1) -> np.ndarray:
+        return stats.trim_mean(np.concatenate(samples, axis), 0.25, axis)
+
+    text = f"{statistic(*map(np.array, strata)):.1f}"
+    if min(map(len, strata)) < 2:
+        return text
+    low, high = stats.bootstrap(strata, statistic, method="percentile", rng=0).confidence_interval
+    return f"{text} [{low:.1f}, {high:.1f}]"
+
+
+def suite_cells(groups: list[Group], envs: set[str]) -> list[str]:
+    """One method's mean and IQM; blank unless it has each environment once, from one origin."""
+    tasks = [(group.env, task) for group in groups for task in group.tasks]
+    origins = {group.first.config["data"]["origin"] for group in groups}
+    if {env for env, _ in tasks} != envs or len(set(tasks)) < len(tasks) or len(origins) > 1:
+        return ["", ""]
+    # Each environment weighs the same, however many rows it has.
+    weights = [1 / sum(other.env == group.env for other in groups) for group in groups]
+    mean = f"{fmean([fmean(group.scores.values()) for group in groups], weights):.1f}"
+    seeds = groups[0].seeds.keys()
+    if all(group.seeds.keys() == seeds for group in groups):
+        by_seed = [fmean([group.scores[seed] for group in groups], weights) for seed in seeds]
+        mean = mean_and_deviation(by_seed)
+    by_task = [runs for group in groups for runs in zip(*group.seeds.values(), strict=True)]
+    return [mean, interquartile_mean([[run.score for run in runs] for runs in by_task])]
+
+
+def wide_rows(groups: list[Group]) -> list[list[str]]:
+    """A row for each environment, then each suite; a column for each method, then the paper's."""
+    paper, methods = paper_scores(), sorted({group.variant for group in groups})
+    algos = sorted({group.first.config["algo"] for group in groups if group.env in paper})
+    cells: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+    for group in groups:
+        episodes = str(group.first.config["eval_episodes"])
+        about = group.env, group.data, spaced(group.tasks), episodes
+        unit = "return " if group.first.measure == "return" else ""
+        cells[about][group.variant] = unit + mean_and_deviation(list(group.scores.values()))
+
+    header = ["environment", "data", "tasks", "episodes", *methods]
+    rows = [header + [f"paper's {algo}" for algo in algos]]
+    for row, ours in sorted(cells.items()):
+        theirs = [paper.get(row[0], {}).get(algo, "") for algo in algos]
+        rows.append([*row, *(ours.get(method, "") for method in methods), *theirs])
+    for suite in dict.fromkeys(scores["suite"] for scores in paper.values()):
+        members = {env for env in paper if paper[env]["suite"] == suite}
+        envs = members & {group.env for group in groups}
+        if len(envs) < 2:
+            continue
+        summaries = [
+            suite_cells([g for g in groups if g.variant == method and g.env in envs], envs)
+            for method in methods
+        ]
+        means, quartiles = zip(*summaries, strict=True)
+        theirs = [f"{fmean(float(paper[env][algo]) for env in envs):.1f}" for algo in algos]
+        name = f"{suite} suite, {len(envs)} of {len(members)}"
+        rows.append([f"{name}: mean", "", "", "", *means, *theirs])
+        rows.append([f"{name}: IQM", "", "", "", *quartiles, *[""] * len(algos)])
+    return rows
+
+
+def long_rows(groups: list[Group]) -> list[list[str]]:
+    """For programs and spreadsheets: a row for each environment and method, a number a cell."""
+    header = "environment method data tasks seeds episodes measure mean t95_half_width paper std"
+    rows = [header.split()]
+    for group in groups:
+        config, scores = group.first.config, list(group.scores.values())
+        margin = deviation = ""
+        if len(scores) > 1:
+            margin = f"{stats.t.ppf(0.975, len(scores) - 1) * stats.sem(scores):.1f}"
+            deviation = f"{stdev(scores):.1f}"
+        about = [group.env, group.variant, group.data, spaced(group.tasks)]
+        about += [" ".join(map(str, group.seeds)), str(config["eval_episodes"])]
+        theirs = paper_scores().get(group.env, {}).get(config["algo"], "")
+        mean = f"{fmean(scores):.1f}"
+        rows.append([*about, group.first.measure, mean, margin, theirs, deviation])
+    return rows
+
+
+def spaced(tasks: list[int]) -> str:
+    return " ".join(str(task) for task in tasks if task)
 
 
 def escape_latex(text: str) -> str:
@@ -154,48 +245,28 @@ def escape_latex(text: str) -> str:
     return re.sub(r"[\\~^±&%$#_{}]", lambda match: names.get(match[0], "\\" + match[0]), text)
 
 
+def markdown(rows: list[list[str]]) -> str:
+    escaped = [[re.sub(r"([|*<\\])", r"\\\1", cell) for cell in row] for row in rows]
+    header, *body = ["| " + " | ".join(row) + " |" for row in escaped]
+    return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
+
+
 def table(groups: list[Group], style: str) -> str:
-    paper, is_csv = paper_scores(), style == "csv"
-    ours = ["measure", "mean", "t95_half_width"] if is_csv else ["ours"]
-    rows = [["environment", "method", "data", "tasks", "seeds", "episodes", *ours, "paper"]]
-    for group in groups:
-        config, measure = group.first.config, group.first.measure
-        mean, interval = mean_and_interval(
-            [np.mean([run.score for run in runs]) for runs in group.seeds.values()]
-        )
-        margin = "" if np.isnan(interval) else f"{interval:.1f}"
-        cell = f"{'return ' * (measure == 'return')}{mean:.1f}{margin and ' ± ' + margin}"
-        tasks, seeds = (
-            " ".join(map(str, numbers)) for numbers in (filter(None, group.tasks), group.seeds)
-        )
-        about = [group.env, group.variant, group.data, tasks, seeds, str(config["eval_episodes"])]
-        scores = [measure, f"{mean:.1f}", margin] if is_csv else [cell]
-        rows.append([*about, *scores, paper.get(group.env, {}).get(config["algo"], "")])
-    if is_csv:  # A spreadsheet would run a cell that starts like a formula.
-        rows = [[re.sub(r"^([=+@]|-(?!\d))", r"'\1", cell) for cell in row] for row in rows]
+    if style == "csv":  # A spreadsheet would run a cell that starts like a formula.
+        rows = [[re.sub(r"^([=+@]|-(?!\d))", r"'\1", x) for x in row] for row in long_rows(groups)]
         csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
         return text.getvalue().rstrip()
-    if style == "latex":
-        header, *body = [" & ".join(map(escape_latex, row)) + r" \\" for row in rows]
-        return "\n".join(
-            [
-                f"% {LEGEND}",
-                r"\begin{tabular}{lllllrrr}",
-                header,
-                r"\hline",
-                *body,
-                r"\end{tabular}",
-            ]
-        )
-    header, *body = [
-        "| " + " | ".join(re.sub(r"([|*<\\])", r"\\\1", cell) for cell in row) + " |"
-        for row in rows
-    ]
-    return "\n".join([header, "|---" * len(rows[0]) + "|", *body, "", LEGEND])
+    rows = wide_rows(groups)
+    legend = f"{LEGEND} {SUITE_LEGEND}" if rows[-1][0].endswith("IQM") else LEGEND
+    if style == "markdown":
+        return f"{markdown(rows)}\n\n{legend}"
+    header, *body = [" & ".join(map(escape_latex, row)) + r" \\" for row in rows]
+    begin = r"\begin{tabular}{llll" + "r" * (len(rows[0]) - 4) + "}"
+    return "\n".join([f"% {legend}", begin, header, r"\hline", *body, r"\end{tabular}"])
 
 
 def shared_and_own(groups: list[Group]) -> tuple[str, list[str]]:
-    """What describes all of the groups, and for each its algorithm and whatever else sets it apart."""
+    """What describes all of the groups, and for each its algorithm and what sets it apart."""
     parts = []
     for group in groups:
         tasks = [f"task{'s' * (len(group.tasks) > 1)} {' '.join(map(str, group.tasks))}"] * any(
@@ -207,36 +278,3 @@ def shared_and_own(groups: list[Group]) -> tuple[str, list[str]]:
     return ", ".join(shared), [
         ", ".join(part for part in own if part not in shared) for own in parts
     ]
-
-
-def curves(groups: list[Group], path: Path) -> None:
-    """One panel for each environment. A band is the table's interval, so one seed has none."""
-    uhm.optional("matplotlib")
-    from matplotlib.figure import Figure
-
-    envs = sorted({group.env for group in groups})
-    columns = min(len(envs), 3)
-    figure = Figure(
-        figsize=(5.5 * columns, 4.2 * math.ceil(len(envs) / columns)), layout="constrained"
-    )
-    for index, env in enumerate(envs):
-        axes = figure.add_subplot(math.ceil(len(envs) / columns), columns, index + 1)
-        members = [group for group in groups if group.env == env]
-        for group, label in zip(members, shared_and_own(members)[1], strict=True):
-            steps = sorted(group.first.curve)
-            by_seed = [
-                np.mean([[run.curve[s] for s in steps] for run in runs], 0)
-                for runs in group.seeds.values()
-            ]
-            mean, interval = mean_and_interval(by_seed)
-            axes.plot(steps, mean, "o-", markersize=3, label=f"{label} (n = {len(by_seed)})")
-            axes.fill_between(steps, mean - interval, mean + interval, alpha=0.15)
-        is_success = members[0].first.measure == "success"
-        axes.set(title=env, xlabel="updates", ylabel="success (%)" if is_success else "return")
-        axes.set_ylim((-3, 103) if is_success else axes.get_ylim())
-        axes.legend(fontsize=8)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        figure.savefig(path, dpi=100)
-    except ValueError as error:
-        raise uhm.InputError(f"{path}: {error}") from error

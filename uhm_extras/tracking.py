@@ -23,8 +23,17 @@ class Tracker:
             dir=folder,
             resume="allow",
         )
-        with self.run:
+        # wandb's own step cannot go back to a checkpoint, and it holds each row until the next.
+        self.run.define_metric("*", step_metric="step")
+        exit_code = 1
+        try:
             yield
+            exit_code = 0
+        except (KeyboardInterrupt, SystemExit):  # Stopped, to be continued: that is no failure.
+            exit_code = 0
+            raise
+        finally:
+            self.run.finish(exit_code=exit_code)
 
     def log(self, row: dict[str, Any]) -> None:
-        self.run.log(row, step=row["step"])
+        self.run.log(row)

@@ -1,14 +1,26 @@
-"""The class of agent that some settings ask for: `uhm.Agent(args, units)` comes here to learn it."""
+"""The class of agent that the settings and data ask for. `uhm.Agent(args, units)` asks here."""
 
 import functools
 from typing import Any
 
-from uhm import Agent, Args
+from uhm import Agent, Args, Units, require, resolve
 from uhm_extras.baselines import BASELINES
+from uhm_extras.chunks import Chunked
+from uhm_extras.dicts import Keyed
 
 
-def agent_class(base: type, args: Args) -> type:
-    return combined(base, BASELINES[args.algo])
+def agent_class(base: type, args: Args, units: Units) -> type:
+    settings, length = resolve(args), units.layout.get("chunk", 1)
+    problem = f"the agent plans {settings.chunk} actions, and the data's rows hold {length}"
+    require(settings.chunk == length, f"{problem}: see uhm_extras.chunks.chunked")
+    variants: list[type] = []
+    if settings.chunk > 1 or settings.heads > 1:
+        variants.append(Chunked)
+    if "keys" in units.layout:
+        variants.append(Keyed)
+    if settings.algo != "uhm":
+        variants.append(BASELINES[settings.algo])
+    return combined(base, *variants)
 
 
 @functools.cache

@@ -1,9 +1,11 @@
+import csv
 from dataclasses import asdict
 
 import pytest
 
 import uhm
-from experiments import publish, tables
+from experiments import publish
+from uhm_extras import tables
 
 
 def test_results_page_matches_the_committed_logs():
@@ -15,8 +17,14 @@ def test_results_page_matches_the_committed_logs():
 
 
 def made_up_run(name, score, **settings):
-    config = asdict(uhm.resolve(uhm.Args("scene-play", device="cpu", precision="fp32", run_dir=name, **settings)))
-    return tables.Run(config | {"data": {"origin": "official", "rows": 1000}}, score, {1: score}, "success")
+    config = asdict(
+        uhm.resolve(
+            uhm.Args("scene-play", device="cpu", precision="fp32", run_dir=name, **settings)
+        )
+    )
+    return tables.Run(
+        config | {"data": {"origin": "official", "rows": 1000}}, score, {1: score}, "success"
+    )
 
 
 RUNS = [
@@ -27,20 +35,24 @@ RUNS = [
 ]
 
 
-def test_block_shows_each_seed_of_the_runs_it_names_in_that_order():
-    page = publish.rebuilt_page("before\n<!-- seeds: uhm-* td-* -->\nstale\n<!-- end -->\nafter", RUNS)
-    assert page.splitlines() == [
-        "before",
-        "<!-- seeds: uhm-* td-* -->",
-        "| run | seed 1 | seed 2 | mean |",
-        "| --- | --- | --- | --- |",
-        "| uhm, beta=1.0 | 20.0 | 50.0 | 35.0 |",
-        "| td | 10.0 |  | 10.0 |",
+def test_blocks_show_each_seed_of_the_runs_that_they_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(publish, "SCORES", tmp_path / "scores.csv")
+    rows = [publish.score_row(run, run.config["run_dir"]) for run in RUNS]
+    with publish.SCORES.open("w") as file:
+        csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in rows)])
+    page = publish.rebuilt_page("a\n<!-- scores: uhm-* td-* -->\nstale\n<!-- end -->\nb", RUNS)
+    assert page.splitlines()[2:] == [
+        "| run | seeds | each run | mean |",
+        "|---|---|---|---|",
+        "| uhm, beta=1.0 | 1 2 | 20.0, 50.0 | 35.0 |",
+        "| td | 1 | 10.0 | 10.0 |",
         "",
-        "All rows: cpu preset, fp32, width=8, scene-play, task 2, official, 1,000 rows, 50 episodes.",
+        "All rows: scene-play, task 2, cpu preset, width=8, official, 1,000 rows, 50 episodes.",
         "<!-- end -->",
-        "after",
+        "b",
     ]
+    page = publish.rebuilt_page("<!-- table: uhm-* -->\n<!-- end -->", RUNS)
+    assert "| official, 1,000 rows | 2 | 1 2 | 20.0, 50.0 | 35.0 | 43 |" in page
 
 
 def test_a_run_that_is_only_drawn_counts_as_unreported(tmp_path):
@@ -52,7 +64,7 @@ def test_a_run_that_is_only_drawn_counts_as_unreported(tmp_path):
 
 def test_block_that_names_no_run_is_refused():
     with pytest.raises(uhm.InputError, match=r"runs dtd-\*, and there are none"):
-        publish.rebuilt_page("<!-- seeds: td-* dtd-* -->\n<!-- end -->", RUNS)
+        publish.rebuilt_page("<!-- table: td-* dtd-* -->\n<!-- end -->", RUNS)
 
 
 @pytest.mark.slow
@@ -60,5 +72,5 @@ def test_committed_agent_still_loads_and_solves_the_puzzle():
     path = publish.RESULTS / "puzzle-3x3-play.pt"
     agent = uhm.load(path)
     assert path.stat().st_size < 5e6 and (agent.args.task, agent.args.seed) == (4, 0)
-    # Episodes are chaotic, so another processor draws a new sample. Random presses would almost never solve one.
+    # Episodes are chaotic, so another processor draws a new sample. Chance would solve none.
     assert uhm.evaluate(agent, uhm.make_env("puzzle-3x3-play", 4), 12)["success"] >= 0.75

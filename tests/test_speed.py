@@ -9,7 +9,9 @@ def test_counted_flops_equal_a_count_by_hand():
     args = uhm.Args(algo="td", device="cpu", precision="fp32", width=16, depth=1, batch_size=8)
     actor, critics, actor_head, critic_heads = 55 * 16 + 16 * 5, 2 * (60 * 16 + 16), 16 * 5, 2 * 16
     target = actor + critics
-    critic_loss = 2 * critics + critic_heads  # forward, weight gradients, and input gradients above the first layer
+    critic_loss = (
+        2 * critics + critic_heads
+    )  # forward, weight gradients, and input gradients above the first layer
     actor_loss = 2 * actor + actor_head + 2 * critics
     assert speed.counted_flops(args, dataset) == 2 * 8 * (target + critic_loss + actor_loss)
 

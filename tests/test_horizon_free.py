@@ -14,7 +14,12 @@ def rng():
 
 
 def random_samples(rng, count=400):
-    return rng.integers(3, size=count), rng.integers(2, size=count), rng.random(count), rng.integers(3, size=count)
+    return (
+        rng.integers(3, size=count),
+        rng.integers(2, size=count),
+        rng.random(count),
+        rng.integers(3, size=count),
+    )
 
 
 def test_fit_counts_and_an_unvisited_pair_ends_the_episode():
@@ -33,7 +38,10 @@ def test_narrow_integer_types_do_not_overflow():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: fit([0, 2], [0, 0], [0, 0], [0, 0], 2, 1), "states must be integers from 0 to 1, but one is 2"),
+        (
+            lambda: fit([0, 2], [0, 0], [0, 0], [0, 0], 2, 1),
+            "states must be integers from 0 to 1, but one is 2",
+        ),
         (lambda: fit([0], [-1], [0], [0], 2, 1), "actions must be"),
         (lambda: fit([0], [0], [0], [0.5], 2, 1), "next_states must be"),
         (lambda: fit([0, 1], [0], [0], [0], 2, 1), r"unequal lengths.*states \(2,\)"),
@@ -41,7 +49,10 @@ def test_narrow_integer_types_do_not_overflow():
         (lambda: evaluate(fit([0], [0], [0], [0], 1, 2), [[0.5, 0.6]], 3), "sum to 1"),
         (lambda: evaluate(fit([0], [0], [0], [0], 1, 2), np.full((2, 1, 2), 0.5), 3), "shape"),
         (lambda: plan(fit([0], [0], [0], [0], 1, 2), 0), "horizon"),
-        (lambda: anchor_weights([[[0.6e-9, 0.6e-9]]], 1e-9 * np.array([[0, 0], [1, 0], [0, 1]])), "outside"),
+        (
+            lambda: anchor_weights([[[0.6e-9, 0.6e-9]]], 1e-9 * np.array([[0, 0], [1, 0], [0, 1]])),
+            "outside",
+        ),
     ],
 )
 def test_bad_input_is_refused(call, message):
@@ -50,8 +61,14 @@ def test_bad_input_is_refused(call, message):
 
 
 def test_plan_matches_brute_force_over_all_policies():
-    climbs = [[[0.9, 0.1, 0], [0.2, 0.8, 0]], [[0.7, 0.3, 0], [0, 0.3, 0.7]], [[0, 0.5, 0.5], [0.1, 0, 0.9]]]
-    mdp = TabularMDP(np.array(climbs), np.array([[0.1, 0], [0.2, 0], [1, 0.8]]))  # Investing pays only early on.
+    climbs = [
+        [[0.9, 0.1, 0], [0.2, 0.8, 0]],
+        [[0.7, 0.3, 0], [0, 0.3, 0.7]],
+        [[0, 0.5, 0.5], [0.1, 0, 0.9]],
+    ]
+    mdp = TabularMDP(
+        np.array(climbs), np.array([[0.1, 0], [0.2, 0], [1, 0.8]])
+    )  # Investing pays only early on.
     best = np.zeros(3)
     for choices in itertools.product(range(2), repeat=9):
         occupancy, total = np.eye(3), np.zeros(3)
@@ -60,7 +77,9 @@ def test_plan_matches_brute_force_over_all_policies():
             occupancy = occupancy @ mdp.transitions[range(3), actions]
         best = np.maximum(best, total)
     policy = plan(mdp, 3)
-    assert not np.array_equal(policy[0], policy[-1])  # Otherwise this MDP would not test the order of the steps.
+    assert not np.array_equal(
+        policy[0], policy[-1]
+    )  # Otherwise this MDP would not test the order of the steps.
     np.testing.assert_allclose(evaluate(mdp, policy, 3), best)
 
 
@@ -82,14 +101,21 @@ def test_plug_in_equals_marginalized_importance_sampling(rng):
         ratios = reach[states] * policy[states, actions] / (visits / len(states))
         estimate += np.mean(ratios * rewards)
         reach = np.bincount(next_states, ratios) / len(states)
-    assert evaluate(fit(states, actions, rewards, next_states, 3, 2), policy, 6)[0] == pytest.approx(estimate)
+    assert evaluate(fit(states, actions, rewards, next_states, 3, 2), policy, 6)[
+        0
+    ] == pytest.approx(estimate)
 
 
 def test_one_hot_features_reduce_the_linear_case_to_the_tabular_one(rng):
     states, actions, rewards, next_states = samples = random_samples(rng)
     weights = anchor_weights(np.eye(6).reshape(3, 2, 6), np.eye(6))
-    linear, tabular = fit_linear(weights, 2 * states + actions, rewards, next_states), fit(*samples, 3, 2)
-    assert linear.coverage == tabular.coverage and np.array_equal(policy := plan(linear, 7), plan(tabular, 7))
+    linear, tabular = (
+        fit_linear(weights, 2 * states + actions, rewards, next_states),
+        fit(*samples, 3, 2),
+    )
+    assert linear.coverage == tabular.coverage and np.array_equal(
+        policy := plan(linear, 7), plan(tabular, 7)
+    )
     np.testing.assert_allclose(evaluate(linear, policy, 7), evaluate(tabular, policy, 7))
 
 
@@ -104,7 +130,9 @@ def test_weights_are_recovered_even_from_redundant_anchors(rng):
 def test_linear_case_builds_no_table_of_all_pairs(rng):
     weights = rng.dirichlet(np.ones(3), (5000, 2))
     tracemalloc.start()
-    mdp = fit_linear(weights, rng.integers(3, size=99), np.full(99, 0.25), rng.integers(5000, size=99))
+    mdp = fit_linear(
+        weights, rng.integers(3, size=99), np.full(99, 0.25), rng.integers(5000, size=99)
+    )
     np.testing.assert_allclose(evaluate(mdp, plan(mdp, 4), 4), 1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -124,5 +152,9 @@ def test_experiments_samples_follow_its_mdp_and_pay_only_on_ending(rng):
 @pytest.mark.parametrize("linear", [False, True])
 def test_error_falls_with_episodes_and_not_with_horizon(linear):
     sizes = [(64, 10), (1024, 10), (64, 100)]
-    base, more, longer = (horizon_free.mean_errors(60, linear, *size, False)["evaluation", "pooled"] for size in sizes)
-    assert more / base == pytest.approx(1 / 4, rel=0.4) and longer / base == pytest.approx(1, rel=0.4)
+    base, more, longer = (
+        horizon_free.mean_errors(60, linear, *size, False)["evaluation", "pooled"] for size in sizes
+    )
+    assert more / base == pytest.approx(1 / 4, rel=0.4) and longer / base == pytest.approx(
+        1, rel=0.4
+    )

@@ -1,0 +1,149 @@
+import ast
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import uhm
+from test_uhm import (
+    ROOT,
+    TINY,
+    episodes,
+    make_agent,
+    slow,
+)
+from uhm import Args, Dataset, InputError
+from uhm_extras import checks
+
+
+@pytest.mark.parametrize(
+    ("env_id", "task"),
+    [("puzzle-3x3-play", 4), ("puzzle-3x3-play-v0", 4), ("puzzle-3x3-play-singletask-v0", 4)]
+    + [("puzzle-3x3-play-singletask-task2-v0", 2), ("puzzle-3x3-play-v0.npz", 4)],
+)
+def test_every_spelling_names_the_same_dataset(env_id, task):
+    args = uhm.resolve(Args(env_id=env_id))
+    assert (args.env_id, args.task) == ("puzzle-3x3-play", task)
+
+
+def test_explicit_settings_beat_presets_even_at_zero():
+    zeros = {"alpha": 0, "lambda_final": 0, "policy_noise": 0, "goal_fraction": 0, "gamma": 0}
+    args = uhm.resolve(Args(env_id="cube-triple-play", preset="cpu", **zeros))
+    assert {key: getattr(args, key) for key in zeros} == zeros
+    paper = uhm.resolve(Args(env_id="cube-triple-play", preset="paper", seed=np.int64(3)))
+    assert (paper.total_steps, paper.width, paper.depth, paper.lambda_final, paper.seed) == (
+        10**6,
+        512,
+        4,
+        0.9,
+        3,
+    )
+    assert uhm.resolve(paper) == paper
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"env_id": "puzzle-3x3-paly"}, "nearest are puzzle-3x3-play"),
+        ({"env_id": "puzzle-3x3-play-singletask-task6-v0"}, "nearest are puzzle-3x3-play"),
+        ({"env_id": "visual-cube-single-play"}, "image observations"),
+        ({"env_id": "powderworld-easy-play"}, "discrete actions"),
+        ({"env_id": "scene-play-singletask-task1-v0", "task": 2}, "contradicts"),
+        ({"env_id": None}, "give --env-id"),
+        ({"task": 0}, "--task must be from 1 to 5"),
+        ({"gamma": 1}, "--gamma must be"),
+        ({"beta": math.nan}, "--beta must be"),
+        ({"tail_mass": 0}, "--tail-mass must be"),
+        ({"total_steps": 1e3}, "--total-steps must be an integer"),
+        ({"log_every": 0}, "--log-every must be at least 1"),
+        ({"gamma": "0.9"}, "--gamma must be a number"),
+        ({"chunk": 0}, "--chunk must be at least 1"),
+        ({"env_id": "Pendulum-v1", "dataset": "a.npz", "task": 2}, "--task needs an OGBench"),
+        ({"dataset": "mine.npz", "reward": "sparse"}, "--reward relabels OGBench's data"),
+        ({"algo": "UHM"}, "--algo must be one of"),
+        ({"device": "cuda:99"}, "cuda:99 is not available"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_work(settings, message):
+    with (
+        mock.patch("uhm_extras.envs.make_env", side_effect=AssertionError),
+        pytest.raises(InputError, match=message),
+    ):
+        uhm.train(Args(**{"env_id": "scene-play"} | settings))
+    assert not os.listdir()
+
+
+@slow
+def test_default_tasks_are_ogbenchs():
+    import gymnasium
+
+    uhm.make_env("pointmaze-medium-navigate")
+    assert all(
+        name.rsplit("-", 1)[0] + "-singletask-task5-v0" in gymnasium.registry
+        for name in checks.OGBENCH
+    )
+    for name in [
+        "antsoccer-arena-navigate",
+        "antmaze-giant-navigate",
+        "cube-triple-play",
+        "puzzle-4x4-play",
+    ]:
+        env = uhm.make_env(name.rsplit("-", 1)[0] + "-singletask-v0")
+        assert uhm.resolve(Args(env_id=name)).task == env.unwrapped._reward_task_id
+
+
+def test_only_ogbench_is_oversampled_by_default():
+    for env_id, shares in [("scene-play", (0.03, 0.4)), ("Pendulum-v1", (0, 0)), (None, (0, 0))]:
+        settings = uhm.resolve(Args(env_id, preset="cpu"))
+        assert (settings.goal_fraction, settings.flip_fraction) == shares
+
+
+def test_chance_events_in_own_data_are_drawn_as_often_as_they_happen():
+    rng = np.random.default_rng(0)
+    switch, ends = np.cumsum(rng.random(100_000) < 0.01) % 2, rng.random(100_000) < 0.001
+    dataset = Dataset(
+        {
+            "observations": switch,
+            "actions": rng.uniform(-1, 1, 100_000),
+            "rewards": -np.ones(100_000),
+            "terminals": ends,
+        }
+    )
+    batch = dataset.sample(make_agent(dataset, preset="cpu", batch_size=200_000))
+    flips = batch.observation != batch.next_observation
+    assert flips.float().mean() == pytest.approx(0.01, rel=0.15)
+    assert batch.terminal.float().mean() == pytest.approx(ends.mean(), rel=0.25)
+
+
+@dataclass
+class MyArgs(Args):
+    temperature: float = 1.0
+    notes: Path | None = None
+
+
+def test_a_subclass_of_args_keeps_its_fields_and_they_tell_runs_apart():
+    def train(kind, **own):
+        return uhm.train(kind(**TINY, total_steps=2, **own), episodes()).args
+
+    plain, default, hot = train(Args), train(MyArgs), train(MyArgs, temperature=2, notes=Path("a"))
+    assert plain.run_dir == default.run_dir != hot.run_dir
+    assert (hot.temperature, hot.notes) == (2, Path("a"))
+    assert uhm.load(hot.run_dir).args.temperature == 2
+    with pytest.raises(InputError, match="temperature was 2, not 3"):
+        train(MyArgs, temperature=3, notes=Path("a"), run_dir=hot.run_dir)
+
+
+def test_the_extras_use_only_public_names():
+    used = set()
+    for path in (ROOT / "uhm_extras").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module == "uhm":
+                used |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "uhm":
+                used.add(node.attr)
+    assert used - set(uhm.__all__) == {"__file__", "__version__"}
+    assert all(hasattr(uhm, name) for name in uhm.__all__)

@@ -1,0 +1,58 @@
+"""A trained policy as a file that runs without this package: torch.export's .pt2, or ONNX."""
+
+import copy
+import io
+import logging
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from uhm import Agent, optional, require, write_whole
+
+
+class Policy(nn.Module):
+    """Raw observations (N, O) to raw actions (N, A), or to whole chunks (N, chunk, A).
+
+    An agent with dict observations takes one tensor for each key, in the order that it stores.
+    """
+
+    def __init__(self, agent: Agent):
+        super().__init__()
+        agent = copy.deepcopy(agent).cpu().requires_grad_(False)
+        self.actor, self.units, self.chunk = agent.actor, agent.units, agent.args.chunk
+        self.critic = agent.critic  # An actor with several heads asks it which to follow.
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                module.__class__ = nn.Linear  # without the guard against training's bf16
+
+    def forward(self, *parts: Tensor) -> Tensor:
+        units, observations = self.units, torch.cat([part.flatten(1) for part in parts], dim=1)
+        observations = (observations - units.observation_centre) / units.observation_scale
+        actions = self.actor.act(observations, self.critic)
+        actions = units.action_centre + units.action_scale * actions
+        return actions.unflatten(1, (self.chunk, -1)) if self.chunk > 1 else actions
+
+
+def export(agent: Agent, path: str | Path) -> None:
+    """Write the policy for float32 inputs and any batch size. The path's ending picks the kind."""
+    path = Path(path).expanduser()
+    require(path.suffix in (".pt2", ".onnx"), f"{path} must end in .pt2 or .onnx")
+    shapes = agent.units.layout.get("keys", {"observations": [agent.args.observation_dim]})
+    example = tuple(torch.zeros(2, *shape) for shape in shapes.values())
+    rows = {0: torch.export.Dim("rows")}
+    program = torch.export.export(
+        Policy(agent).eval(), example, dynamic_shapes={"parts": (rows,) * len(example)}
+    )
+    if path.suffix == ".pt2":
+        torch.export.save(program, content := io.BytesIO())
+        return write_whole(path, content.getvalue())
+    optional("onnxscript")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists operators that we never use.
+    with warnings.catch_warnings(action="ignore"):
+        model = torch.onnx.export(
+            program, input_names=list(shapes), output_names=["actions"], verbose=False
+        )
+    assert model is not None
+    return write_whole(path, model.model_proto.SerializeToString())
