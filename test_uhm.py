@@ -826,6 +826,10 @@ def test_a_batch_takes_plain_arrays_and_any_kind_of_flag(pasted):
         batch = pasted.Batch([1, 2], np.zeros((2, 3)), np.array([[5], [6]]), [2, 3], terminals)
         assert batch.terminal.tolist() == [False, True] and not batch.has_next_action.any()
         assert batch.observation.tolist() == [[1], [2]] and batch.reward.tolist() == [5, 6]
+    batch = pasted.Batch([1, 2], [0, 0], [5, 6], [2, 3], [0, 0], next_actions=[0.5, math.nan])
+    model = pasted.UHM(pasted.Hyperparameters(1, 1, width=8, reward_width=8, beta=1))
+    mixed = model.mix(batch, model.draw_noise(2))
+    assert mixed[0] == 0.5 and mixed[1].abs() <= 1
 
 
 @slow

@@ -38,7 +38,7 @@ from torch.utils._pytree import tree_map_only
 
 # isort: split
 # ===== method begins
-# Shapes: B batch, O observation, S = O + 1 state (with a terminal flag), A action, in [-1, 1].
+# Sizes: B batch, O observation, S = O + 1 state (an observation and a terminal flag), A action.
 import copy
 import math
 from collections.abc import Callable
@@ -57,14 +57,14 @@ FLAG = 4.0  # A terminal state's last entry. Terminals are rare: 1 would drown i
 class Hyperparameters:
     observation_dim: int
     action_dim: int
-    total_steps: int = 1_000_000
+    total_steps: int = 1_000_000  # Set it to your run's length, since λ rises over it.
     gamma: float = 0.99  # γ, the discount
-    lambda_final: float = 0.8  # λ_f
+    lambda_final: float = 0.8  # λ_f, below 1
     schedule_fraction: float = 1.0  # the share of training over which λ rises; 0 is no schedule
     tail_mass: float = 0.2  # q, the mass of the longest horizons, which moves to k_max
     beta: float = 0.3  # β
     terminal_flag: bool = True  # whether a generated state can be terminal
-    alpha: float = 1.0  # α, which must be tuned to the size of Q
+    alpha: float = 1.0  # α. Q is not normalised here, so multiply ReBRAC's α by the mean |Q|.
     policy_noise: float = 0.2  # σ
     ema_rate: float = 0.005
     flow_steps: int = 5
@@ -76,7 +76,7 @@ class Hyperparameters:
 
 
 class Batch:
-    """Rows (s, a, r, s', a'), from tensors, numpy arrays or lists."""
+    """Rows (s, a, r, s', a') from any arrays. UHM needs s of about unit size, and a in [-1, 1]."""
 
     def __init__(
         self,
@@ -84,8 +84,8 @@ class Batch:
         actions: object,
         rewards: object,
         next_observations: object,
-        terminals: object,  # is s' terminal? A timeout is not.
-        next_actions: object = None,  # without them, ã is always the policy's
+        terminals: object,  # is s' terminal? A timeout is not, nor are OGBench's `terminals`.
+        next_actions: object = None,  # NaN in a row that has none; then ã is the policy's
         device: str | None = None,
     ):
         def rows(array: object) -> Tensor:
@@ -97,8 +97,8 @@ class Batch:
         self.reward = rows(rewards).flatten()
         self.next_observation = rows(next_observations)
         self.terminal = rows(terminals).flatten() != 0
-        self.next_action = rows(actions if next_actions is None else next_actions)
-        self.has_next_action = torch.full_like(self.terminal, next_actions is not None)
+        self.next_action = self.action * math.nan if next_actions is None else rows(next_actions)
+        self.has_next_action = self.next_action.isfinite().all(1)
         self.absorbed = torch.zeros_like(self.terminal)  # is s terminal already?
 
 
@@ -214,11 +214,11 @@ class Critic(nn.Module):
 
 
 class Actor(MLP):
-    """TD3+BC's. It has no use for the critic when it acts, but an actor in its place may."""
+    """TD3+BC's. Call `act`, which adds the tanh. Its `critic` is for actors that rank actions."""
 
     def __init__(self, settings: Hyperparameters, outputs: int | None = None):
-        sizes = outputs or settings.action_dim, settings.width, settings.depth
-        super().__init__(settings.observation_dim, *sizes)
+        outputs = outputs or settings.action_dim
+        super().__init__(settings.observation_dim, outputs, settings.width, settings.depth)
         self.alpha = settings.alpha
         self.policy_noise = settings.policy_noise
 
@@ -235,7 +235,7 @@ class Actor(MLP):
 
 
 class UHM(nn.Module):
-    """`model = UHM(Hyperparameters(O, A))`, then `model.update(Batch(...))` again and again."""
+    """Learn by `update(Batch(...))`, and act by `actor.act(observations, critic)`."""
 
     def __init__(self, settings: Hyperparameters, actor: type = Actor, measure: type = Measure):
         super().__init__()
@@ -268,9 +268,9 @@ class UHM(nn.Module):
             # 2, 3. n steps from s is n - 1 steps from s', which is one jump of the EMA flow.
             x1 = self.future(batch, noise, n)
             # The target G. A terminal x1 adds neither reward nor value.
-            there = x1[:, :-1], self.policy(x1[:, :-1], noise.action[-1])
-            value = self.ema["critic"](*there).mean(0)
-            ahead = w_xi * self.future_reward(batch, n, *there) + w_nu * value
+            s_e, a_e = x1[:, :-1], self.policy(x1[:, :-1], noise.action[-1])
+            q_ema = self.ema["critic"](s_e, a_e).mean(0)
+            ahead = w_xi * self.future_reward(batch, n, s_e, a_e) + w_nu * q_ema
             terminal = x1[:, -1] > 0
             target = batch.reward + self.settings.gamma * torch.where(terminal, 0.0, ahead)
 
@@ -292,8 +292,8 @@ class UHM(nn.Module):
         total = model_loss + critic_loss + reward_loss + actor_loss
         return total, {name: value.detach() for name, value in metrics.items()}
 
-    def horizon(self, batch: Batch, noise: Noise, *schedule: Tensor) -> tuple[Tensor, ...]:
-        return self.measure.draw(noise.horizon, *schedule)
+    def horizon(self, batch: Batch, noise: Noise, lam: Tensor, k_max: Tensor) -> tuple[Tensor, ...]:
+        return self.measure.draw(noise.horizon, lam, k_max)  # Another future may use the batch.
 
     def future(self, batch: Batch, noise: Noise, n: Tensor) -> Tensor:
         next_state = augment(batch.next_observation, batch.terminal)
@@ -312,8 +312,8 @@ class UHM(nn.Module):
         x = cast(Flow, self.ema["flow"]).sample(x0, state, action, n)
         return augment(x[:, :-1], (x[:, -1] > FLAG / 2) & self.settings.terminal_flag)
 
-    def future_reward(self, batch: Batch, n: Tensor, *there: Tensor) -> Tensor:
-        return self.reward(*there)[:, 0]
+    def future_reward(self, batch: Batch, n: Tensor, s_e: Tensor, a_e: Tensor) -> Tensor:
+        return self.reward(s_e, a_e)[:, 0]  # Another future may read it from the batch.
 
     def flow_error(self, batch: Batch, noise: Noise, x1: Tensor, n: Tensor) -> Tensor:
         state = augment(batch.observation, batch.absorbed)

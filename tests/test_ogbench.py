@@ -250,3 +250,18 @@ def test_no_worker_outlives_a_command_that_is_ended_while_it_regenerates(name):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
     assert name == "SIGKILL" or (process.returncode, os.listdir("data")) == (130, [])
+
+
+@slow
+def test_the_ant_moves_as_it_did_on_the_mujoco_of_ogbenchs_data():
+    """experiments/record_ant.py made the steps. An error is a share of a typical move."""
+    steps = dict(np.load(ROOT / "tests/ant-steps-mujoco-3.2.3.npz"))
+    env = uhm.make_env("antmaze-medium-navigate", 1)
+    env.reset(seed=0)
+    ant, reached = env.unwrapped, []
+    for qpos, qvel, action in zip(steps["qpos"], steps["qvel"], steps["actions"], strict=True):
+        ant.set_state(qpos, qvel)
+        ant.step(action)
+        reached.append(np.r_[ant.data.qpos, ant.data.qvel])
+    here, there = (np.c_[steps[f"{when}qpos"], steps[f"{when}qvel"]] for when in ("", "next_"))
+    assert np.median(np.abs((reached - there) / (there - here).std(0)).max(1)) < 0.005

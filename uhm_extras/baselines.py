@@ -85,8 +85,8 @@ class DTD(ModelFree):
         batch.steps_left = (path[:, 1:] != path[:, :-1]).sum(1).clamp(min=1)
         return batch
 
-    def horizon(self, batch: Batch, noise: Noise, *schedule: Tensor) -> tuple[Tensor, ...]:
-        (lam, k_max), batch = schedule, cast(Trajectory, batch)
+    def horizon(self, batch: Batch, noise: Noise, lam: Tensor, k_max: Tensor) -> tuple[Tensor, ...]:
+        batch = cast(Trajectory, batch)
         if type(self.measure).draw is Measure.draw:  # Winsorizing at the last row leaves no bias.
             return self.measure.draw(noise.horizon, lam, torch.minimum(k_max, batch.steps_left))
         # Any other measure could reach past a timeout. There, one step is always a valid backup.
@@ -98,7 +98,7 @@ class DTD(ModelFree):
     def future(self, batch: Batch, noise: Noise, n: Tensor) -> Tensor:
         return at_step(cast(Trajectory, batch).later_states, n)
 
-    def future_reward(self, batch: Batch, n: Tensor, *there: Tensor) -> Tensor:
+    def future_reward(self, batch: Batch, n: Tensor, s_e: Tensor, a_e: Tensor) -> Tensor:
         return at_step(cast(Trajectory, batch).later_rewards, n)
 
 

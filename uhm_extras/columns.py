@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,14 @@ def role_of(key: object) -> str | None:
     return ROLES.get(str(key).strip().lower())
 
 
+def check_virtual_parts(key: str, value: Any) -> None:
+    """HDF5 reads the missing parts of a virtual dataset as zeros, without a word."""
+    for part in value.virtual_sources() if getattr(value, "is_virtual", False) else []:
+        places = Path(value.file.filename).parent / part.file_name, Path(part.file_name)
+        problem = f"'{key}' is made of {part.file_name}, which is missing"
+        require(any(place.exists() for place in places), problem)
+
+
 def entry(source: Mapping[str, Any], key: str) -> Any:
     """What a key holds: an array, or a dict of them."""
     try:
@@ -60,8 +69,11 @@ def entry(source: Mapping[str, Any], key: str) -> Any:
             value = {name: [step[name] for step in steps] for name in steps[0]}
         if isinstance(value, Mapping):
             return value
+        check_virtual_parts(key, value)
         array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
         return array.astype(np.float64) if array.dtype == object else array
+    except InputError:
+        raise
     except (TypeError, ValueError) as error:
         raise InputError(f"'{key}' does not hold plain numbers: {error}") from error
 

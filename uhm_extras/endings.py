@@ -113,7 +113,7 @@ def filler_rows(flat: Arrays) -> np.ndarray:
     if following is not None:  # With several environments, their rows take turns.
         matches = (observations[ends[0] + 1 : ends[0] + 4097] == following[ends[0]]).all(1)
         lag += int(matches.argmax()) if len(matches) else 0
-    rows = ends[ends + lag < len(rewards) - 1] + lag
+    rows = ends[ends + lag < len(rewards) - (following is None)] + lag
     if len(rows) < 2 or rewards[rows].any() or np.isin(rows, ends).any():
         return none
     if following is not None and not np.array_equal(observations[rows], following[rows - lag]):
@@ -153,7 +153,7 @@ def check_order(flat: Arrays) -> None:
     if "next_observations" in flat or len(rows) < 50:
         return
     linked = ~(flat["terminals"] | flat.get("timeouts", False))[: len(rows) - 1]
-    rows = rows / np.maximum(rows.std(0), 1e-9)
+    rows = rows.clip(*np.quantile(rows, [0.01, 0.99], axis=0))  # A spike is no sign of disorder.
     moves = np.abs(np.diff(rows, axis=0))[linked]
     chance = np.abs(rows - np.random.default_rng(0).permutation(rows)).mean(0)
     if len(moves) and chance.any() and np.all(moves.mean(0) >= 0.8 * chance):
