@@ -407,6 +407,7 @@ class Args:
     heads: int | None = None  # past the paper: the actor proposes this many, and Q chooses
     time_limit: int | None = None  # steps in an episode (None: the environment's own limit)
     holdout_episodes: int = 0  # keep these out of training, and log the errors on them
+    eval_workers: int | None = None  # processes that evaluate meanwhile (None: on spare cores)
 
 
 @dataclass
@@ -700,8 +701,8 @@ class Agent(UHM):
         """Write the settings, units and weights, for `load`."""
         saved = {"format_version": FORMAT_VERSION, "args": plain(vars(self.args))}
         saved |= {"units": self.units._asdict(), "weights": self.state_dict()}
-        buffer = io.BytesIO()  # torch would garble the message of a full disk.
-        torch.save(tree_map_only(Tensor, Tensor.cpu, saved | more), buffer)
+        saved = tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), saved | more)
+        torch.save(saved, buffer := io.BytesIO())  # torch would garble a full disk's message.
         write_whole(Path(path).expanduser(), buffer.getvalue())
 
 
@@ -844,8 +845,7 @@ class Dataset:
         for _ in range(goal_steps):
             ahead = successors[ahead]
         self.goal_rows = torch.from_numpy(moves[terminal[ahead]])
-        binary = self.units.binary[:-1]
-        switches = (self.states[:, :-1] > self.units.observation_centre)[:, binary].numpy()
+        switches = (self.states[:, self.units.binary] == self.states[0, self.units.binary]).numpy()
         flips = (switches != switches[successors]).any(1)
         near_flips = flips | flips[successors] | np.roll(flips, 1)
         self.flip_rows = torch.from_numpy(moves[near_flips[moves]])

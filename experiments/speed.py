@@ -1,6 +1,7 @@
 """Time an update of every algorithm on every path, on synthetic rows. It needs no simulator.
 
 python experiments/speed.py --preset paper [--device cuda] [--threads 1] [--algos uhm td]
+python experiments/speed.py --preset cpu --algos uhm --together 5
 python experiments/speed.py --scale
 """
 
@@ -11,6 +12,7 @@ import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,39 +24,39 @@ if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import uhm
-from uhm_extras import formats
+from uhm_extras import formats, machine, tables, together
 
-
-def updater(agent: uhm.Agent, dataset: uhm.Dataset, compile: bool, capture: bool) -> Callable:
-    """The trainer's own update, past its compilation and capture."""
-
-    def update(losses: Any) -> Any:
-        return agent.update(dataset.sample(agent), losses)
-
-    results = uhm.updates(update, agent.losses, compile, capture)
-    for _ in range(5):
-        next(results)
-    return functools.partial(next, results)
+Call = Callable[[], Any]
 
 
 def synthetic_arrays(rows: int) -> dict[str, np.ndarray]:
     """Random numbers in puzzle-3x3's shapes and OGBench's layout."""
     rng = np.random.default_rng(0)
+    observations = rng.random((rows, 55), np.float32)
+    observations[:, 0] = np.arange(rows) % 1001  # a clock, so that the rows are seen to be in order
     masks = rng.random(rows) > 0.002
-    arrays = {
-        "observations": rng.random((rows, 55), np.float32),
-        "actions": rng.random((rows, 5), np.float32),
-    }
-    return arrays | {
-        "masks": masks,
-        "rewards": -masks.astype(np.float32),
-        "terminals": np.arange(rows) % 1001 == 1000,
-    }
+    arrays: Any = {"observations": observations, "actions": rng.random((rows, 5), np.float32)}
+    arrays |= {"masks": masks, "rewards": -masks.astype(np.float32)}
+    return arrays | {"terminals": np.arange(rows) % 1001 == 1000}
 
 
-def seconds_per_call(
-    calls: dict[Any, Callable[[], Any]], device: str, seconds: float
-) -> dict[Any, float]:
+def updater(args: uhm.Args, dataset: uhm.Dataset, compile: bool, capture: bool, count: int) -> Call:
+    """The trainer's own update of `count` agents, past its compilation and capture."""
+    agent, *others = [uhm.Agent(args, dataset.units) for _ in range(count)]
+
+    def update(losses: Any) -> Any:
+        return agent.update(dataset.sample(agent), losses)
+
+    results = uhm.updates(update, agent.losses, compile, capture)
+    if others:
+        stack = together.Stack(members=[agent, *others])
+        results = stack.updates([dataset] * count, compile, capture)
+    for _ in range(5):
+        next(results)
+    return functools.partial(next, results)
+
+
+def seconds_per_call(calls: dict[Any, Call], device: str, seconds: float) -> dict[Any, float]:
     """The fastest of ten rounds, since other load only adds time. The calls take turns."""
     wait = torch.cuda.synchronize if device != "cpu" else lambda: None
     times: dict[Any, list[float]] = {name: [] for name in calls}
@@ -71,11 +73,11 @@ def seconds_per_call(
     return {name: min(values) for name, values in times.items()}
 
 
-def square_products(device: str, precision: str) -> dict[Any, Callable[[], Any]]:
+def square_products(device: str, precision: str | None) -> dict[Any, Call]:
     """Matrix products of several sizes, each under its number of FLOPs."""
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    matrices = [torch.randn(size, size, device=device, dtype=dtype) for size in (256, 512, 1024)]
-    matrices += [torch.randn(8192, 8192, device=device, dtype=dtype)] if device != "cpu" else []
+    sizes = [256, 512, 1024] if device == "cpu" else [256, 512, 1024, 8192]
+    matrices = [torch.randn(size, size, device=device, dtype=dtype) for size in sizes]
     return {2 * len(x) ** 3: functools.partial(torch.mm, x, x, out=x.clone()) for x in matrices}
 
 
@@ -87,79 +89,68 @@ def counted_flops(args: uhm.Args, dataset: uhm.Dataset) -> int:
 
 
 def compare_paths(options: argparse.Namespace) -> None:
-    defaults = uhm.resolve(uhm.Args(device=options.device, preset=options.preset))
-    device, fast = defaults.device, str(defaults.precision)
-    paths: list[tuple[Any, bool, bool]] = [("fp32", False, False), (fast, False, False)]
-    paths += [(fast, True, False), (fast, True, device != "cpu")]
+    # The puzzle's name gives the settings of an OGBench run. No simulator is made.
+    args = uhm.resolve(uhm.Args("puzzle-3x3-play", device=options.device, preset=options.preset))
+    device, fast, compile = args.device, args.precision, not options.no_compile
+    paths = [("fp32", False, False, 1), (fast, False, False, 1), (fast, compile, False, 1)]
+    paths += [(fast, compile, device != "cpu", count) for count in (1, options.together)]
     dataset = uhm.Dataset(synthetic_arrays(100_000)).to(device)
-    products, rate, rows = square_products(device, fast), 0.0, []
+    products, rate, timings = square_products(device, fast), 0.0, []
     for algo in options.algos:
-        updates = {}
-        for precision, compile, capture in dict.fromkeys(paths):
-            args = uhm.Args(algo=algo, device=device, preset=defaults.preset, precision=precision)
-            name = f"{'compiled' if compile else 'eager'} {precision}{', CUDA graph' * capture}"
-            if not (compile and options.no_compile):
-                updates[name] = updater(uhm.Agent(args, dataset.units), dataset, compile, capture)
-        flops, times = (
-            counted_flops(args, dataset),
-            seconds_per_call(updates | products, device, options.seconds),
-        )
-        rate = max(rate, *(count / times[count] for count in products))
-        rows += [(algo, name, flops, times[name], times["eager fp32"]) for name in updates]
-    hardware = (
-        f"{torch.get_num_threads()} CPU threads"
-        if device == "cpu"
-        else torch.cuda.get_device_name(device)
-    )
-    limit = f"{fast} products: {rate / 1e9:.0f} GFLOP/s"
-    print(f"{defaults.preset} preset, {hardware}, torch {torch.__version__}; {limit}")
-    print(
-        "| algo | path | GFLOP | ms an update | times eager fp32 | share of the limit |\n"
-        + "|---" * 6
-        + "|"
-    )
-    for algo, name, flops, seconds, eager in rows:
-        ratios = f"{eager / seconds:.2f} | {flops / rate / seconds:.0%}"
-        print(f"| {algo} | {name} | {flops / 1e9:.2f} | {1e3 * seconds:.2f} | {ratios} |")
+        updates, counts = {}, {}
+        for precision, compiled, captured, count in dict.fromkeys(paths):
+            name = f"{'compiled' if compiled else 'eager'} {precision}{', CUDA graph' * captured}"
+            name += f", each of {count} together" * (count > 1)
+            settings = replace(args, algo=algo, precision=precision)  # type: ignore[arg-type]
+            updates[name] = updater(settings, dataset, compiled, captured, count)
+            counts[name] = count
+        times = seconds_per_call(updates | products, device, options.seconds)
+        rate = max(rate, *(flops / times[flops] for flops in products))
+        flops, eager = counted_flops(settings, dataset), times["eager fp32"]
+        timings += [(algo, name, flops, times[name] / counts[name], eager) for name in updates]
+
+    rows = [["algo", "path", "GFLOP", "ms an update", "times eager fp32", "share of the limit"]]
+    for algo, name, flops, seconds, eager in timings:
+        figures = [f"{x:.2f}" for x in (flops / 1e9, 1e3 * seconds, eager / seconds)]
+        rows.append([algo, name, *figures, f"{flops / rate / seconds:.0%}"])
+    about = f"{args.preset} preset, {machine.hardware(device)}, torch {torch.__version__}"
+    print(f"{about}; {fast} products: {rate / 1e9:.0f} GFLOP/s\n\n{tables.markdown(rows)}")
 
 
 def compare_sizes(options: argparse.Namespace) -> None:
-    updates, memory = {}, {}
-    for rows in options.rows:
+    args = uhm.resolve(uhm.Args(device=options.device, preset=options.preset))
+    updates, loading = {}, {}
+    for count in options.rows:
         with tempfile.TemporaryDirectory() as folder:
-            arrays: Any = synthetic_arrays(rows)
+            arrays: Any = synthetic_arrays(count)
             np.savez(path := Path(folder, "rows.npz"), **arrays)
             del arrays
             tracemalloc.start()
+            start = time.perf_counter()
             dataset = uhm.Dataset(formats.read_file(path))
-            peak = tracemalloc.get_traced_memory()[1]
+            seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
-        kept = sum(
-            value.nbytes for value in vars(dataset).values() if isinstance(value, torch.Tensor)
-        )
-        memory[rows] = f"{kept / 1e6:.0f} | {peak / kept:.2f}"
-        agent = uhm.Agent(uhm.Args(device=options.device, preset=options.preset), dataset.units)
-        updates[rows] = updater(agent, dataset.to(agent.args.device), False, agent.step.is_cuda)
-    print("| rows | ms an update | MB kept | peak while loading / kept |\n" + "|---" * 4 + "|")
-    for rows, seconds in seconds_per_call(updates, agent.args.device, options.seconds).items():
-        print(f"| {rows:,} | {1e3 * seconds:.2f} | {memory[rows]} |")
+        kept = sum(value.nbytes for value in vars(dataset).values() if torch.is_tensor(value))
+        loading[count] = [f"{seconds:.1f}", f"{kept / 1e6:.0f}", f"{peak / kept:.2f}"]
+        updates[count] = updater(args, dataset.to(args.device), False, args.device != "cpu", 1)
+    rows = [["rows", "ms an update", "s to load", "MB kept", "peak while loading / kept"]]
+    for count, seconds in seconds_per_call(updates, args.device, options.seconds).items():
+        rows.append([f"{count:,}", f"{1e3 * seconds:.2f}", *loading[count]])
+    print(tables.markdown(rows))
 
 
 def main(words: list[str]) -> None:
-    algos = ["uhm", "td", "dtd", "mbtd", "ghm"]
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    algos, formatter = ["uhm", "td", "dtd", "mbtd", "ghm"], argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
     parser.add_argument("--preset", choices=["paper", "cpu"], default="paper")
     parser.add_argument("--device", help="default: cuda if there is one")
     parser.add_argument("--algos", nargs="+", choices=algos, default=algos)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--seconds", type=float, default=2, help="spent on timing each path")
     parser.add_argument("--no-compile", action="store_true", help="leave out the compiled paths")
+    parser.add_argument("--together", type=int, default=1, help="also time so many as one stack")
     parser.add_argument("--scale", action="store_true", help="compare dataset sizes, not paths")
-    parser.add_argument(
-        "--rows", type=int, nargs="+", default=[1_000_000, 10_000_000], help="the sizes for --scale"
-    )
+    parser.add_argument("--rows", type=int, nargs="+", default=[10**6, 10**7], help="for --scale")
     options = parser.parse_args(words)
     torch.set_num_threads(options.threads)
     try:

@@ -1,7 +1,11 @@
+from pathlib import Path
+
 import pytest
+import torch
 
 import uhm
 from experiments import speed
+from test_uhm import ROOT, command
 
 
 def test_counted_flops_equal_a_count_by_hand():
@@ -35,3 +39,12 @@ def test_benchmark_reports_each_path_and_size(capsys):
     speed.main([*common, "--scale", "--rows", "1000", "2000"])
     output = capsys.readouterr().out
     assert "| td | eager fp32 |" in output and "| 1,000 |" in output and "| 2,000 |" in output
+
+
+@pytest.mark.slow
+def test_the_gpu_check_writes_its_report():
+    done = command("--out", "report.md", script=ROOT / "experiments/gpu_check.py")
+    report = Path("report.md").read_text()
+    assert done.returncode == 0 and "FAILED" not in report, done.stdout + done.stderr
+    assert report.count(": passed in") >= 4 and " together |" in report
+    assert ("NO GPU" in report) != torch.cuda.is_available()

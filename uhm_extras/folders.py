@@ -17,7 +17,7 @@ from uhm import Args, InputError, Settings, plain, read_checkpoint, resolve
 
 # These say where and how fast a run goes, so they may change when it is continued.
 FREE_SETTINGS = {"run_dir", "dataset", "dataset_dir", "data_source", "device", "precision"}
-FREE_SETTINGS |= {"compile", "log_every", "checkpoint_every", "track"}
+FREE_SETTINGS |= {"compile", "log_every", "checkpoint_every", "track", "eval_workers"}
 FREE_SETTINGS |= {"observation_dim", "action_dim"}  # The data's fingerprint covers these.
 
 

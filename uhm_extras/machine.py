@@ -15,6 +15,8 @@ import uhm
 
 
 def usable_cores() -> int:
+    if share := os.environ.get("UHM_CORES"):  # A sweep gives each of its jobs a share.
+        return int(share)
     if hasattr(os, "sched_getaffinity"):  # On a cluster, this is fewer than the node has.
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 import uhm
 from uhm import FORMAT_VERSION, Args, optional, plain, require, write_whole
-from uhm_extras import checks, envs, folders, holdout, machine, sources
+from uhm_extras import checks, envs, folders, holdout, machine, sources, workers
 
 Row = dict[str, Any]
 SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGUSR2")]
@@ -36,6 +36,8 @@ class FullRun(uhm.Run):
         self.step = self.saved_step = -1
         self.catch_signals()
 
+        count = workers.worker_count(settings)
+        self.workers = self.enter_context(workers.Workers(count, env, options)) if count else None
         env = envs.open_env(settings, env)
         if env is not None:
             self.callback(env.close)
@@ -163,22 +165,37 @@ class FullRun(uhm.Run):
             row |= holdout.errors(self.agent, self.dataset, self.held_out)
         waiting: dict[str, Any] = {"row": row, "episodes": episodes}
         state["pending"].append(waiting)
-        if episodes:  # Saved first, so that a signal can end the evaluation and lose nothing.
+        if episodes:
             weights = self.agent.state_dict()
             waiting["weights"] = {name: x.to("cpu", copy=True) for name, x in weights.items()}
-            self.save()
         self.flush()
         self.timed_at, self.timed_step = time.monotonic(), self.step
 
-    def flush(self) -> None:
-        """Evaluate and log the rows that wait, in order."""
+    def snapshot(self, waiting: dict[str, Any]) -> uhm.Agent:
+        agent = copy.deepcopy(self.agent).cpu()
+        agent.load_state_dict(waiting["weights"])
+        return agent
+
+    def flush(self, wait: bool = False) -> None:
+        """Evaluate and log the rows that wait, in order, as far as any workers have come."""
         pending = self.state["pending"]
         while pending:
             row, episodes = pending[0]["row"], pending[0]["episodes"]
-            if episodes:
-                agent = copy.deepcopy(self.agent).cpu()
-                agent.load_state_dict(pending[0]["weights"])
-                row |= uhm.evaluate(agent, self.env, episodes)
+            scores: dict[str, float] | None = None if episodes else {}
+            if episodes and self.workers:
+                for waiting in pending:
+                    if waiting["episodes"] and self.workers.has_room_for(waiting["row"]["step"]):
+                        self.workers.start(self.snapshot(waiting), waiting["episodes"])
+                if self.workers.is_busy_with(row["step"]):
+                    if not wait:
+                        return
+                    time.sleep(0.1)
+                    continue
+                scores = self.workers.scores(row["step"])
+            if scores is None:
+                self.save()  # so that a signal can end the evaluation
+                scores = uhm.evaluate(self.snapshot(pending[0]), self.env, episodes)
+            row |= scores
             del pending[0]
             with tqdm.external_write_mode():
                 super().report(row, 0)
@@ -187,6 +204,7 @@ class FullRun(uhm.Run):
 
     def finish(self) -> dict[str, Any]:
         if self.has_work:
+            self.flush(wait=True)
             self.save()
             self.bar.close()
         result = {"format_version": FORMAT_VERSION, "step": self.step} | super().finish()

@@ -24,7 +24,7 @@ import tyro
 
 import uhm
 from uhm import require
-from uhm_extras import fetch, folders
+from uhm_extras import fetch, folders, together
 from uhm_extras.checks import OGBENCH
 from uhm_extras.machine import usable_cores
 from uhm_extras.tables import paper_scores
@@ -59,6 +59,7 @@ class Sweep:
     minutes: int = 240  # Slurm's time limit; a job that reaches it is requeued, and continues
     dry_run: bool = False  # only list the missing jobs
     dataset: Path | None = None  # your own data; --envs may then be left out
+    together: int = 1  # train up to this many runs of one dataset and shape as one stacked model
 
 
 @dataclass
@@ -85,12 +86,36 @@ class Job:
         readings = map(uhm.resolve, [args, folders.first_release_args(args)])
         return same_data and any(not folders.changes(config, wanted) for wanted in readings)
 
+
+@dataclass
+class Team:
+    """The jobs that one process trains."""
+
+    jobs: list[Job]
+
+    def words(self) -> list[str]:
+        if len(self.jobs) == 1:
+            return [uhm.__file__, *self.jobs[0].flags]
+        return ["-m", together.__name__, *(str(job.folder) for job in self.jobs)]
+
     def __call__(self) -> None:
-        """On a Slurm node. The run is in this process, so that submitit can requeue it."""
-        uhm.train(self.args())
+        """On a Slurm node. The runs are in this process, so that submitit can requeue it."""
+        if len(self.jobs) == 1:
+            uhm.train(self.jobs[0].args())
+        else:
+            finished = together.train_folders([job.folder for job in self.jobs])
+            require(finished, "a run failed: see output.log in its folder")
 
     def checkpoint(self) -> Any:
         return uhm.optional("submitit.helpers").DelayedSubmission(self)
+
+
+def teams(jobs: list[Job], size: int) -> list[Team]:
+    alike: dict[str, list[Job]] = {}
+    for job in jobs:
+        alike.setdefault(together.shared_settings(job.settings()), []).append(job)
+    starts = [(group, start) for group in alike.values() for start in range(0, len(group), size)]
+    return [Team(group[start : start + size]) for group, start in starts]
 
 
 def expand(sweep: Sweep, common: list[str]) -> list[Job]:
@@ -147,33 +172,43 @@ def worker_environments(workers: int | None) -> list[dict[str, str]]:
     gpus = visible.split(",") if visible else list(map(str, range(64)))
     gpus = gpus[: torch.cuda.device_count()]
     workers = workers or len(gpus) or usable_cores()
-    threads = {"OMP_NUM_THREADS": str(max(usable_cores() // workers, 1))}
+    cores = str(max(usable_cores() // workers, 1))
+    paths = [str(Path(uhm.__file__).resolve().parent), os.environ.get("PYTHONPATH")]
+    share = {"OMP_NUM_THREADS": cores, "UHM_CORES": cores}
+    share["PYTHONPATH"] = os.pathsep.join(filter(None, paths))  # in case it is not installed
     if not gpus:
-        return [threads] * workers
-    return [threads | {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} for index in range(workers)]
+        return [share] * workers
+    return [share | {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} for index in range(workers)]
 
 
-def run_locally(jobs: list[Job], workers: int | None) -> int:
-    """Run each job in its own process, and return how many succeeded."""
+def run_locally(jobs: list[Job], sweep: Sweep) -> int:
+    """Run each team in its own process, and return how many jobs succeeded."""
     slots: queue.Queue[dict[str, str]] = queue.Queue()
-    for environment in worker_environments(workers):
+    for environment in worker_environments(sweep.workers):
         slots.put(environment)
 
-    def run(job: Job) -> bool:
-        slot, log = slots.get(), job.folder / "output.log"
+    def run(team: Team) -> int:
+        slot, log = slots.get(), team.jobs[0].folder / "output.log"
         try:
             with log.open("a") as output:
-                words = [sys.executable, uhm.__file__, *job.flags]
+                words = [sys.executable, *team.words()]
                 code = subprocess.call(words, stdout=output, stderr=output, env=os.environ | slot)
         finally:
             slots.put(slot)
-        last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
-        print(f"failed: {job.folder}: {last_line}" if code else f"done: {job.folder}", flush=True)
-        return code == 0
+        failed = [job for job in team.jobs if code and not job.is_done()]
+        for job in team.jobs:
+            own = job.folder / "output.log"
+            last_line = (own if own.exists() else log).read_text(errors="replace").strip()
+            last_line = last_line.rpartition("\n")[2]
+            outcome = (
+                f"failed: {job.folder}: {last_line}" if job in failed else f"done: {job.folder}"
+            )
+            print(outcome, flush=True)
+        return len(team.jobs) - len(failed)
 
     pool = ThreadPoolExecutor(slots.qsize())
     try:
-        return sum(pool.map(run, jobs))
+        return sum(pool.map(run, teams(jobs, sweep.together)))
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -205,8 +240,10 @@ def submit(jobs: list[Job], sweep: Sweep) -> int:
         slurm_setup=[f'export PYTHONPATH={root}"${{PYTHONPATH:+:$PYTHONPATH}}"'],
     )
     try:
-        for job, handle in zip(new, executor.submit_array(new) if new else [], strict=True):
-            (job.folder / "slurm-id").write_text(handle.job_id)
+        array = teams(new, sweep.together)
+        for team, handle in zip(array, executor.submit_array(array) if new else [], strict=True):
+            for job in team.jobs:
+                (job.folder / "slurm-id").write_text(handle.job_id)
     except submitit.core.utils.FailedJobError as error:
         raise uhm.InputError(f"Slurm refused the jobs: {error}") from error
     print(f"submitted {len(new)} jobs; {len(jobs) - len(new)} were queued already. Logs: {logs}")
@@ -219,6 +256,7 @@ def main(words: list[str] | None = None) -> None:
     sweep = tyro.cli(Sweep, args=words[:split])
     try:
         require(sweep.workers is None or sweep.workers > 0, "--workers must be at least 1")
+        require(sweep.together > 0, "--together must be at least 1")
         jobs = expand(sweep, words[split + 1 :])
         missing = [job for job in jobs if not job.is_done()]
         print(f"{len(jobs)} jobs, {len(missing)} to do", flush=True)
@@ -226,7 +264,7 @@ def main(words: list[str] | None = None) -> None:
             print(*(shlex.join(["python", "uhm.py", *job.flags]) for job in missing), sep="\n")
             return
         ready = with_data(missing)
-        succeeded = submit(ready, sweep) if sweep.slurm else run_locally(ready, sweep.workers)
+        succeeded = (submit if sweep.slurm else run_locally)(ready, sweep)
         problem = f"{len(missing) - succeeded} of {len(missing)} jobs failed"
         require(succeeded == len(missing), f"{problem}; the same command tries them again")
     except (uhm.InputError, OSError, subprocess.CalledProcessError) as error:

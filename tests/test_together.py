@@ -1,0 +1,211 @@
+"""Runs that are trained together, or evaluated meanwhile, equal ordinary ones."""
+
+import functools
+import itertools
+import json
+import os
+import signal
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import uhm
+from helpers import flags_for, pendulum_sized, posix, read_log
+from test_uhm import (
+    ALGOS,
+    TINY,
+    SyncDetector,
+    episodes,
+    failing_save,
+    same_weights,
+    slow,
+    stand_in_for_cuda,
+)
+from uhm import Agent, Args, Dataset, InputError
+from uhm_extras import chunks, together, workers
+
+RUN = TINY | {"total_steps": 40, "log_every": 10, "checkpoint_every": 15}
+KINDS = [{"algo": algo} for algo in ALGOS] + [{"preset": "paper"}, {"chunk": 2, "heads": 3}]
+
+
+def team(device="cpu", **settings):
+    """Three members, with other seeds, α, step sizes and tasks on the same observations."""
+    rng, members, datasets = np.random.default_rng(0), [], []
+    arrays = {key: episodes()[key] for key in ("observations", "actions", "timeouts")}
+    arrays["observations"][:, 0] = np.arange(104)
+    for seed in range(3):
+        masks = rng.random(104) > 0.1
+        dataset = Dataset(
+            arrays | {"terminals": 0 * masks, "masks": masks, "rewards": -1.0 * masks}
+        )
+        datasets.append(chunks.chunked(dataset, settings.get("chunk", 1), 0.99).to(device))
+        own = {"alpha": 0.1**seed, "learning_rate": 1e-3 * (1 + seed), "device": device}
+        torch.manual_seed(seed)
+        members.append(Agent(Args(**TINY | own, total_steps=8, **settings), datasets[-1].units))
+    return members, datasets
+
+
+def stacked_run(compile=False, capture=False, steps=8, **settings):
+    members, datasets = team(**settings)
+    for index, dataset in enumerate(datasets):
+        together.share(dataset, datasets[:index])
+    results = together.Stack(members=members).updates(datasets, compile, capture)
+    return members, [row["critic_loss"].tolist() for row in itertools.islice(results, steps)]
+
+
+@pytest.mark.parametrize("settings", KINDS, ids=str)
+def test_a_member_equals_a_lone_agent_with_the_same_weights_and_noise(settings):
+    members, losses = stacked_run(**settings)
+    alone, datasets = team(**settings)
+    for step in range(8):
+        batches = [dataset.sample(agent) for agent, dataset in zip(alone, datasets, strict=True)]
+        metrics = [agent.update(batch) for agent, batch in zip(alone, batches, strict=True)]
+        assert losses[step] == pytest.approx(
+            [row["critic_loss"].item() for row in metrics], rel=1e-4
+        )
+    for member, agent in zip(members, alone, strict=True):
+        torch.testing.assert_close(member.state_dict(), agent.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_the_observations_and_actions_are_held_once():
+    _, (first, other, _) = team()
+    together.share(other, [first])
+    assert other.states.states is first.states and other.actions is first.actions
+    assert not torch.equal(other.rewards, first.rewards)
+
+
+@pytest.mark.parametrize("settings", KINDS, ids=str)
+def test_the_stacked_update_never_waits_and_replays_bit_for_bit(settings, capsys):
+    members, datasets = team(**settings)
+    results = together.Stack(members=members).updates(datasets, False, False)
+    next(results)
+    with SyncDetector():
+        next(results)
+    eager, eager_losses = stacked_run(**settings)
+    with stand_in_for_cuda():
+        replayed, losses = stacked_run(capture=True, **settings)
+    assert capsys.readouterr().err == "" and losses == eager_losses
+    assert all(map(same_weights, replayed, eager))
+
+
+def test_the_stacked_loss_makes_everything_on_the_members_device():
+    members, datasets = team()
+    stack = together.Stack(members=[member.to("meta") for member in members])
+    generator, batch = torch.get_rng_state(), stack.sample([one.to("meta") for one in datasets])
+    loss, metrics = stack.losses(batch, stack.draw_noise(32), stack.step / 8)
+    loss.backward()
+    assert all(value.is_meta for value in metrics.values())
+    assert torch.equal(generator, torch.get_rng_state())
+
+
+@slow
+def test_the_stacked_loss_compiles_as_one_graph(capsys, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        _, losses = stacked_run(compile=True, steps=3)
+    assert "warning: training without" not in capsys.readouterr().err
+    np.testing.assert_allclose(losses, stacked_run(steps=3)[1], rtol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_the_stacked_graph_equals_eager_on_cuda(capsys):
+    _, losses = stacked_run(compile=True, capture=True, device="cuda")
+    assert "warning: training without" not in capsys.readouterr().err
+    np.testing.assert_allclose(losses, stacked_run(device="cuda")[1], rtol=1e-2)
+
+
+def test_members_leave_ordinary_folders_that_continue_together_or_alone():
+    def members(name):
+        return [Args(**RUN, seed=seed, run_dir=f"{name}{seed}") for seed in range(3)]
+
+    assert together.train(members("whole"), episodes()) == [None] * 3
+    for name in ("parts", "mixed"):
+        with failing_save(30, KeyboardInterrupt()), pytest.raises(KeyboardInterrupt):
+            together.train(members(name), episodes())
+    assert uhm.train(members("mixed")[0], episodes()).step == 40
+    with failing_save(40, KeyboardInterrupt()), pytest.raises(KeyboardInterrupt):
+        uhm.train(members("mixed")[1], episodes())
+    assert [uhm.load(f"mixed{seed}").step for seed in range(3)] == [40, 30, 15]
+    for name, seed in itertools.product(("parts", "mixed"), range(3)):
+        assert together.train(members(name), episodes()) == [None] * 3
+        assert uhm.load(f"{name}{seed}").step == 40
+        assert [row["step"] for row in read_log(f"{name}{seed}")] == [10, 20, 30, 40]
+        assert same_weights(uhm.load(f"parts{seed}"), uhm.load(f"whole{seed}"))
+    sizes = [os.path.getsize(f"{name}/checkpoint.pt") for name in ("whole0", "mixed0")]
+    assert sizes[0] < 1.1 * sizes[1]  # It holds none of the others' weights.
+
+
+def test_a_member_that_diverges_stops_no_other():
+    def train(name, rate):
+        members = [Args(**RUN, learning_rate=rate, run_dir=f"{name}0"), Args(**RUN, run_dir=name)]
+        return together.train(members, episodes())
+
+    (error, none), _ = train("beside", 1e30), train("usual", 1e-3)
+    assert isinstance(error, FloatingPointError) and none is None
+    assert same_weights(uhm.load("beside"), uhm.load("usual")) and uhm.load("beside0").step == 0
+    with pytest.raises(InputError, match="may differ only in"):
+        together.train([Args(**RUN), Args(**RUN, beta=0)], episodes())
+
+
+@posix
+def test_a_signal_saves_every_member():
+    members = [Args(**RUN | {"checkpoint_every": 100}, seed=n, run_dir=f"run{n}") for n in range(3)]
+    sample, calls = together.Stack.sample, itertools.count(1)
+
+    def signalling(*args):
+        if next(calls) == 22:
+            signal.raise_signal(signal.SIGTERM)
+        return sample(*args)
+
+    with mock.patch.object(together.Stack, "sample", signalling), pytest.raises(KeyboardInterrupt):
+        together.train(members, episodes())
+    assert all(22 <= uhm.load(args.run_dir).step < 25 for args in members)
+
+
+@slow
+def test_the_sweep_trains_alike_runs_together(capsys):
+    from uhm_extras import sweep  # It needs tyro, which the CUDA tests here can do without.
+
+    np.savez("data.npz", **episodes())
+    grid = ["--dataset", "data.npz", "--seeds", "0", "1", "--together", "4", "--variants", "uhm"]
+    grid += ["wild=--learning-rate 1e30", "td", "--", *flags_for(**RUN)]
+    with pytest.raises(SystemExit, match="2 of 6 jobs failed"):
+        sweep.main(grid)
+    assert capsys.readouterr().out.count("non-finite") == 2
+    logs = Path("runs/sweep").glob("[ut]*/*/output.log")
+    assert sorted(log.read_text().count("\nfolder ") for log in logs) == [2, 4]
+    assert len(list(Path("runs/sweep").glob("*/*/result.json"))) == 4
+
+
+@slow
+def test_workers_give_the_serial_scores_at_their_own_steps_and_a_stop_loses_none():
+    args = Args(**RUN, env_id="Pendulum-v1", eval_every=20, eval_episodes=1)
+    uhm.train(replace(args, run_dir="serial", eval_workers=0), pendulum_sized())
+    args = replace(args, run_dir="parallel", eval_workers=2)
+    never_done = mock.patch.object(workers.Workers, "is_busy_with", return_value=True)
+    with mock.patch.object(uhm, "evaluate", side_effect=AssertionError):
+        with never_done, failing_save(40, KeyboardInterrupt()), pytest.raises(KeyboardInterrupt):
+            uhm.train(args, pendulum_sized())
+        assert uhm.load("parallel").step == 30 and len(read_log("parallel")) == 1
+        uhm.train(args, pendulum_sized())
+    assert read_log("parallel") == read_log("serial")
+    assert json.loads(Path("parallel/result.json").read_text())["evaluations"] == 2
+
+
+@slow
+def test_an_environment_that_a_worker_cannot_make_is_evaluated_by_the_run():
+    unpicklable = (step for step in ())
+    args = Args(**RUN, eval_every=40, eval_episodes=1, eval_workers=1, run_dir="run")
+    uhm.train(args, pendulum_sized(), env=lambda: unpicklable and uhm.make_env("Pendulum-v1"))
+    assert read_log("run")[-1]["return"] < 0
+
+
+def test_workers_are_the_default_for_long_runs_with_spare_cores(monkeypatch):
+    for cores, steps, expected in [(4, 10**6, 3), (1, 10**6, 0), (4, 100, 0)]:
+        monkeypatch.setenv("UHM_CORES", str(cores))
+        assert workers.worker_count(uhm.resolve(Args(device="cpu", total_steps=steps))) == expected
