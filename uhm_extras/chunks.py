@@ -18,13 +18,13 @@ from torch import Tensor, nn
 from uhm import Actor, Agent, Batch, Dataset, Settings, require
 
 # --preset chunked is the cpu preset with these changes. The first pattern that fits applies.
-RECIPE = {"heads": 8, "policy_noise": 0.0, "goal_fraction": 0.0, "flip_fraction": 0.0}
-COLUMNS = ("chunk", "alpha", "gamma", "reward", "total_steps")
+RECIPE = {"heads": 6, "policy_noise": 0.0, "goal_fraction": 0.0, "flip_fraction": 0.0}
+COLUMNS = ("chunk", "alpha", "gamma", "reward", "goal_fraction", "total_steps")
 ENVIRONMENTS = {
-    "scene": (5, 0.1, 0.99, "sparse", 24_000),
-    "cube-": (5, 0.1, 0.99, "dense", 120_000),
-    "puzzle-3x3": (5, 0.03, 0.997, "sparse", 120_000),
-    "puzzle-": (5, 0.03, 0.997, "dense", 120_000),
+    "scene": (5, 0.05, 0.996, "sparse", 0.02, 24_000),
+    "cube-": (5, 0.1, 0.99, "dense", 0.02, 120_000),
+    "puzzle-3x3": (5, 0.03, 0.997, "sparse", 0.02, 120_000),
+    "puzzle-": (5, 0.03, 0.997, "dense", 0.02, 120_000),
 }
 ELSEWHERE = {"chunk": 5}  # Other settings stay the cpu preset's.
 
