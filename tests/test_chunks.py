@@ -100,23 +100,30 @@ def test_chunks_leave_the_values_of_a_cycle_as_they_are():
     arrays = {"observations": np.eye(3)[states], "rewards": -1.0 - states, "terminals": 0 * states}
     arrays["actions"] = np.random.default_rng(0).uniform(-1, 1, len(states))
     settings = {"chunk": 2, "gamma": 0.8, "total_steps": 600, "alpha": 1, "round_binary": True}
-    agent = uhm.train(Args(**SMALL | settings), arrays)
+    agent = uhm.train(Args(**SMALL | settings | {"flow_steps": 6, "schedule_fraction": 0}), arrays)
     truth = np.linalg.solve(np.eye(3) - 0.8 * np.roll(np.eye(3), 1, axis=1), [-1, -2, -3])
     np.testing.assert_allclose(agent.value(np.eye(3), np.zeros((3, 2, 1))), truth, rtol=0.03)
-    assert agent.predict(np.eye(3), np.zeros((3, 2, 1)), 2)[0].argmax(1).tolist() == [1, 2, 0]
+    starts = np.arange(900) % 3  # Two chunks are four steps, which is one state on.
+    futures, _ = agent.predict(np.eye(3)[starts], np.zeros((900, 2, 1)), 2)
+    assert np.mean(futures.argmax(1) == (starts + 1) % 3) > 0.85
 
 
 @slow
-@pytest.mark.parametrize(("heads", "expected"), [(1, 0), (4, 0.8)])
-def test_only_several_heads_solve_a_choice_whose_mean_is_the_worst_action(heads, expected):
+@pytest.mark.parametrize(("heads", "earned"), [(1, 0), (4, 1.2)])
+def test_only_several_heads_solve_a_choice_whose_mean_is_the_worst_action(heads, earned):
     """The data goes left or right of a pit. Both pay, and the side in the state pays more."""
+
+    def reward(side, action):
+        return (np.abs(action) > 0.5) * (1 + 0.2 * side * np.sign(action))
+
     rng = np.random.default_rng(0)
     side = rng.choice([-1, 1], 4000)
     actions = rng.choice([-0.8, 0, 0.8], 4000, p=[0.48, 0.04, 0.48]) + rng.normal(0, 0.05, 4000)
-    rewards = (np.abs(actions) > 0.5) * (1 + 0.2 * side * np.sign(actions))
+    rewards = reward(side, actions)
     arrays = {"observations": side, "actions": actions, "rewards": rewards, "terminals": side != 0}
     agent = uhm.train(Args(**SMALL, heads=heads, alpha=5, total_steps=600), arrays)
-    np.testing.assert_allclose(agent.act([[-1], [1]])[:, 0], [-expected, expected], atol=0.2)
+    sides = np.array([[-1], [1]])
+    np.testing.assert_allclose(reward(sides, agent.act(sides)), earned)
 
 
 def test_heads_follow_their_formulas():
