@@ -976,7 +976,7 @@ class Run(contextlib.ExitStack):
     def open(self, args: Args, data: Any, env: Any = None, **parts: type) -> None:
         self.args = resolve(args)
         env_id, task, device = self.args.env_id or "", self.args.task, self.args.device
-        require(data is not None or args.dataset or task, "give --env-id or --dataset")
+        require(data is not None or args.dataset or task, "give an OGBench --env-id, or --dataset")
         self.env = (env or env_id) and self.enter_context(env() if env else make_env(env_id, task))
         self.dataset = data if isinstance(data, Dataset) else self.read_data(data)
         self.state: dict[str, Any] = {"data": self.dataset.summary, "log": []}
