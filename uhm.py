@@ -36,7 +36,6 @@ from typing import Any, Literal, Self
 import numpy as np
 from torch.utils._pytree import tree_map_only
 
-# isort: split
 # ===== method begins
 # Sizes: B batch, O observation, S = O + 1 state (an observation and a terminal flag), A action.
 import copy
@@ -344,15 +343,14 @@ class UHM(nn.Module):
 
 
 # ===== method ends
+# ----- Settings -----------------------------------------------------------------------------------
+
 __all__ = ["Agent", "Args", "Dataset", "InputError", "evaluate", "load", "make_env", "resolve"]
 __all__ += ["train", "UHM", "Actor", "Batch", "Hyperparameters", "MLP", "Measure", "max_horizon"]
 __all__ += ["horizon_measure", "horizon_weights", "sample_horizon", "scheduled_lambda"]
 # What uhm_extras builds on, beside those:
 __all__ += ["FORMAT_VERSION", "Noise", "Run", "Settings", "Units", "augment", "updates"]
 __all__ += ["optional", "plain", "read_checkpoint", "read_ogbench", "require", "write_whole"]
-
-# ----- Settings -----------------------------------------------------------------------------------
-
 __version__ = "0.2.0"
 FORMAT_VERSION = 1  # of checkpoints, run folders and regenerated data
 HAS_EXTRAS = importlib.util.find_spec("uhm_extras") is not None  # A lone copy trains without them.
@@ -581,7 +579,7 @@ class Agent(UHM):
     reward_scale: Tensor
     updates_made = 0
 
-    def __new__(cls, args: Any = None, units: Any = None, **_: type) -> Self:
+    def __new__(cls, args: Any = None, units: Any = None, *_: Any, **__: Any) -> Self:
         if args and (HAS_EXTRAS or args.algo != "uhm" or {args.chunk, args.heads} - {None, 1}):
             cls = optional(".variants").agent_class(cls, args, units)  # a baseline, or in chunks
         return super().__new__(cls)
@@ -822,6 +820,7 @@ class Dataset:
             warnings.warn(f"without uhm_extras, the keys {unread} stay unread", stacklevel=2)
         states, successors, rewards, ends = link_rows(arrays)
         actions = column(arrays, "actions")
+        require(len(actions) == len(rewards) == len(ends), "the arrays differ in length")
         digest = hashlib.sha256(f"{scale_floor:g}".encode())
         for array in (states, successors, actions, rewards):
             digest.update(array.data)
@@ -1068,8 +1067,9 @@ class Run(contextlib.ExitStack):
 
 def train(args: Args, dataset: Any = None, **options: Any) -> Agent:
     """Train an agent, or continue the run in its folder. docs/runs.md lists the options."""
-    wanted = args.track or args.time_limit or args.holdout_episodes or "callback" in options
-    with optional(".runs").FullRun() if HAS_EXTRAS or wanted else Run() as run:
+    wanted = [args.track, args.time_limit, args.holdout_episodes, options.get("callback")]
+    wanted += [args.dataset_episodes, args.reward] if args.dataset or dataset else []
+    with optional(".runs").FullRun() if HAS_EXTRAS or any(wanted) else Run() as run:
         run.open(args, dataset, **options)
         agent, settings, data = run.agent, run.args, run.dataset.to(run.args.device)
         if run.step < settings.total_steps:

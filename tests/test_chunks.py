@@ -200,6 +200,16 @@ def test_evaluation_executes_whole_chunks_and_act_warns_once():
 def test_an_agent_refuses_data_in_other_chunks():
     with pytest.raises(InputError, match="plans 2 actions, and the data's rows hold 1"):
         make_agent(Dataset(episodes()), chunk=2)
+    with pytest.raises(InputError, match="gamma 0.9, not 0.5"):
+        make_agent(chunks.chunked(Dataset(episodes()), 2, 0.9), chunk=2, gamma=0.5)
+
+
+def test_chunks_that_would_lose_most_rows_are_refused_or_reported():
+    order = np.random.default_rng(0).permutation(104)
+    with pytest.raises(InputError, match="chunks need whole episodes, in time order"):
+        chunks.chunked(Dataset({key: x[order] for key, x in episodes().items()}), 3, 0.9)
+    with pytest.warns(UserWarning, match="only 2 of 10 transitions"):
+        chunks.chunked(line([5, 5], terminated=[False, False]), 5, 0.9)
 
 
 def test_the_preset_is_never_the_default_and_gives_way_to_flags():

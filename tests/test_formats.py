@@ -256,13 +256,66 @@ def test_motion_that_float32_would_lose_is_reported():
         Dataset(walk() | {"observations": 5_400_000 + 0.01 * np.arange(60)})
 
 
-def test_a_buffers_unfilled_rows_and_padding_are_left_out():
-    def padded(arrays, rows):
-        return {
-            key: np.concatenate([value, np.zeros((rows - len(value), *value.shape[1:]))])
-            for key, value in arrays.items()
-        }
+def padded(arrays, rows):
+    """With zeros. Observations that number one more than the actions still do."""
+    missing = rows - len(arrays["actions"])
+    return {
+        key: np.concatenate([x, np.zeros((missing, *x.shape[1:]))]) for key, x in arrays.items()
+    }
 
+
+@pytest.mark.parametrize("convert", [dict, with_last_observation])
+@pytest.mark.parametrize("key", ["mask", "valid", "unknown"])
+def test_padded_episodes_keep_their_terminals_whatever_marks_the_filled_rows(key, convert):
+    listed = [convert(one) | {key: np.ones(len(one["actions"]))} for one in split(episodes())]
+    listed = [padded(one, 8) for one in listed]
+    with pytest.warns(UserWarning, match="left out 88 unfilled rows"):
+        stacked = {key: np.stack([one[key] for one in listed]) for key in listed[0]}
+        assert fingerprint(stacked) == fingerprint(episodes())
+    assert fingerprint(episodes() | {key: np.ones(104)}) == fingerprint(episodes())
+
+
+def test_real_first_steps_are_not_taken_for_resets():
+    """A converging controller's first move is its largest, and its sparse reward starts at 0."""
+    steps = np.arange(600) % 30
+    arrays = walk(600) | {
+        "observations": 0.85**steps,
+        "rewards": steps > 25,
+        "timeouts": steps == 29,
+    }
+    assert len(Dataset(arrays).rows) == 580
+
+
+def test_interleaved_episodes_are_sorted_by_their_numbers():
+    flat = episodes([6] * 4)
+    order = np.arange(24).reshape(4, 6).T.ravel()
+    mixed = {key: value[order] for key, value in flat.items()} | {"episode_id": 9 - order // 6}
+    assert fingerprint(mixed) == fingerprint(flat)
+
+
+def test_keys_that_hold_no_rows_and_the_simulators_states_do_no_harm():
+    flat = episodes([6] * 4)
+    listed, clean = split(flat, [6] * 4), fingerprint(flat)
+    named = [one | {"episode_id": f"run{index}", "masks": None} for index, one in enumerate(listed)]
+    assert fingerprint([*named, {key: [] for key in flat}]) == clean
+    keyed = [
+        one | {key: {"all": one[key], "level": 3} for key in flat if "obs" in key} for one in listed
+    ]
+    assert fingerprint(keyed) == clean
+    stacked = {key: np.stack([one[key] for one in listed]) for key in flat}
+    assert fingerprint(stacked | {"terminals": stacked["terminals"][:, -1]}) == clean
+    physics = {"next_states": np.zeros((60, 9)), "states": np.zeros((60, 9))}
+    assert fingerprint(walk() | physics) == fingerprint(walk())
+
+
+def test_a_terminal_flag_about_s_is_refused():
+    arrays = renamed(walk() | {"is_first": np.arange(60) == 0}, terminals="is_terminal")
+    arrays["is_terminal"][-1] = 1
+    with pytest.raises(InputError, match="'is_terminal' describes s"):
+        Dataset(arrays)
+
+
+def test_a_buffers_unfilled_rows_and_padding_are_left_out():
     for data in padded(episodes(), 1004), [padded(one, 8) for one in split(episodes())]:
         with pytest.warns(UserWarning, match="left out (900|88) unfilled rows"):
             assert fingerprint(data) == fingerprint(episodes())

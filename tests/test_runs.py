@@ -238,8 +238,32 @@ def test_a_lone_copy_continues_its_run_and_names_what_needs_the_extras(monkeypat
     for settings in [{"algo": "td"}, {"heads": 2}]:
         with pytest.raises(InputError, match="pip install . in uhm's repository"):
             uhm.train(Args(**RUN, **settings), episodes())
+    monkeypatch.setitem(sys.modules, "uhm_extras.runs", None)
+    with pytest.raises(InputError, match="pip install"):
+        uhm.train(Args(**RUN, dataset_episodes=2), episodes())
+    with pytest.raises(InputError, match="differ in length"):
+        Dataset(episodes() | {"rewards": np.ones(208)})
     with pytest.warns(UserWarning, match="'truncated'} stay unread"):
         Dataset(episodes() | {"truncated": np.zeros(104)})
+
+
+def test_unknown_options_and_parts_that_are_no_classes_are_refused():
+    for options, message in [
+        ({"callbacks": []}, "no option"),
+        ({"actor": None}, "must be a class"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            uhm.train(Args(**RUN), episodes(), **options)
+
+
+def test_a_subclass_of_agent_keeps_its_own_arguments_with_a_baseline():
+    class Named(Agent):
+        def __init__(self, args, units, name):
+            super().__init__(args, units)
+            self.name = name
+
+    agent = Named(Args(**TINY, algo="td"), Dataset(episodes()).units, "mine")
+    assert isinstance(agent, Named) and agent.name == "mine" and "flow" not in agent.ema
 
 
 class Drift(gymnasium.Env):

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from uhm import Actor, Agent, Batch, Dataset, Settings, require
+from uhm_extras.columns import warn
 
 # --preset chunked is the cpu preset with these changes. The first pattern that fits applies.
 RECIPE = {"heads": 6, "policy_noise": 0.0, "goal_fraction": 0.0, "flip_fraction": 0.0}
@@ -50,6 +51,7 @@ class ChunkedDataset(Dataset):
         steps = torch.minimum(rows[:, None] + torch.arange(length), last_rows[:, None])
         self.actions = self.actions[steps].flatten(1)
 
+        steps_in_all = int((self.successors[rows] != rows).sum())
         terminal, at = self.states[:, -1] > 0, rows
         rewards, self.is_whole = torch.zeros(len(rows)), torch.ones(len(rows), dtype=torch.bool)
         for step in range(length):
@@ -60,10 +62,17 @@ class ChunkedDataset(Dataset):
         self.rewards = rewards
         self.successors = torch.arange(len(self.states))
         self.successors[rows] = torch.where(self.is_whole, at, rows)
-        problem = f"no episode has {length} steps or a terminal state; lower --chunk"
-        require((self.successors[rows] != rows).any(), problem)
-        self.layout = self.layout | {"chunk": length}
+        self.layout = self.layout | {"chunk": length, "gamma": gamma}
+        self.check_kept(int((self.successors[rows] != rows).sum()), steps_in_all)
         self.index(goal_steps=math.ceil(10 / length))
+
+    def check_kept(self, kept: int, steps: int) -> None:
+        length, episodes = self.layout["chunk"], int(self.ends.sum())
+        require(kept, f"no episode has {length} steps or a terminal state; lower --chunk")
+        if kept < steps / 2:
+            problem = f"only {kept:,} of {steps:,} transitions begin a chunk of {length} steps"
+            require(steps > 2 * episodes, f"{problem}: chunks need whole episodes, in time order")
+            warn(f"{problem}, since most episodes are short; lower --chunk")
 
     def batch(self, rows: Tensor) -> Batch:
         batch = super().batch(rows)

@@ -26,6 +26,7 @@ NAMES = {
     "episodes": "episode episode_id episode_index episode_idx episode_number episode_num ep_id "
     "traj_id trajectory_id",
     "starts": "episode_start is_first",
+    "last_states": "is_terminal",
 }
 ROLES = {name + s: role for role in NAMES for name in NAMES[role].split() for s in ("", "s")}
 OBSERVATIONS = ("observations", "next_observations")
@@ -67,7 +68,7 @@ def entry(source: Mapping[str, Any], key: str) -> Any:
         if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
             steps = [dicts.leaves(step) for step in value]
             value = {name: [step[name] for step in steps] for name in steps[0]}
-        if isinstance(value, Mapping):
+        if value is None or isinstance(value, Mapping):
             return value
         check_virtual_parts(key, value)
         array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
@@ -81,23 +82,26 @@ def entry(source: Mapping[str, Any], key: str) -> Any:
 def read_columns(source: Mapping[str, Any], check: bool = True) -> Columns:
     """The arrays that have a role. Each is checked and narrowed before the next is read."""
     columns = Columns()
+    has_other_state = False
     # Beside `obs`, robomimic and others keep the simulator's own `states`, so those come last.
-    for key in sorted(source, key=lambda key: "state" in str(key).lower()):
+    for key in sorted(source, key=lambda key: len(str(key)) * ("state" in str(key).lower())):
         role = role_of(key)
-        if role is None:
+        array = entry(source, key) if role else None
+        follows_other_state = "state" in str(key).lower() and has_other_state
+        if role is None or array is None or follows_other_state:
             columns.unread.append(str(key))
             continue
-        array = entry(source, key)
         if isinstance(array, Mapping):
             require(role in OBSERVATIONS, f"'{key}' must be an array, not a dict")
             shapes, images = dicts.shapes_of(array)
             columns.shapes = columns.shapes or shapes
-            columns.unread += [f"{key}/{name} (an image, or text)" for name in images]
+            columns.unread += [f"{key}/{name} (an image, or no rows of numbers)" for name in images]
             array = np.atleast_2d(dicts.joined(array, columns.shapes))
         first = columns.arrays.get(role)
         is_other_state = first is not None and (columns.shapes or first.size != array.size)
         if is_other_state and "state" in key.lower():
             columns.unread.append(key)
+            has_other_state = True
             continue
         array = checked(role, key, array) if check else array
         if first is None:

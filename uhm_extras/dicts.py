@@ -25,8 +25,9 @@ def leaves(entry: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def is_vector(rows: Any) -> bool:
     """Are these rows of numbers, and not of images or text? A small matrix counts as a vector."""
-    shape, kind = np.shape(rows), np.asarray(rows[:1]).dtype.kind
-    return kind in "biuf" and (len(shape) < 3 or len(shape) == 3 and min(shape[1:]) < 16)
+    shape = np.shape(rows)
+    is_numeric = bool(shape) and np.asarray(rows[:1]).dtype.kind in "biuf"
+    return is_numeric and (len(shape) < 3 or len(shape) == 3 and min(shape[1:]) < 16)
 
 
 def shapes_of(entry: Mapping[str, Any]) -> tuple[Shapes, list[str]]:

@@ -32,6 +32,34 @@ def steps_taken(ends: np.ndarray) -> np.ndarray:
     return rows + 1 - np.maximum.accumulate(np.where(np.roll(ends, 1), rows, 0))
 
 
+def in_episode_order(arrays: Arrays) -> Arrays:
+    """Rows of several environments that take turns, sorted by their episodes' numbers."""
+    numbers = arrays.get("episodes")
+    if numbers is None or np.sum(numbers[1:] != numbers[:-1]) <= len(numbers) / 2:
+        return arrays
+    _, first_rows, episode = np.unique(numbers, return_index=True, return_inverse=True)
+    order = np.argsort(first_rows[episode], kind="stable")
+    return {role: array[order] for role, array in arrays.items()}
+
+
+def drop_padding_masks(columns: Columns) -> None:
+    """A `mask` or `valid` often says only which rows are filled, and nothing of how they end."""
+    arrays, keys = columns.arrays, columns.keys
+    for role in {"masks", "valids"} & arrays.keys():
+        zeros = ~arrays[role]
+        if zeros.any():
+            ends = marked_ends(arrays)
+            ends[-1] = True
+            is_padding = zeros.sum() > 1 and not np.any(zeros & ~blank_rows(arrays))
+            is_padding = is_padding and not np.any(zeros & ~ends & ~np.roll(zeros, -1))
+        else:  # Data with no goal has masks of 1, and then `terminals` or `dones` are timeouts.
+            is_padding = role == "valids" or keys[role].lower() == "mask"
+            is_padding |= keys.get("terminals", "terminals").lower() != "terminals"
+        if is_padding:
+            del arrays[role]
+            columns.unread.append(f"{keys.pop(role)} (it only marks the filled rows)")
+
+
 def masks_describe_the_next_state(columns: Columns, ends: np.ndarray) -> bool:
     """OGBench's mask is 0 where s is a goal. Many other loaders' is 0 where s' is terminal."""
     arrays, keys = columns.arrays, columns.keys
@@ -68,9 +96,15 @@ def terminals_in_dones(columns: Columns, timeouts: np.ndarray, limit: int | None
 def with_endings(columns: Columns, limit: int | None) -> Arrays:
     """The arrays in D4RL's layout, or in OGBench's if their masks are about s."""
     arrays, never = columns.arrays, np.zeros(len(columns.arrays["rewards"]), bool)
+    if arrays.get("last_states", never).any() and not arrays.keys() & {"terminals", "dones"}:
+        problem = f"'{columns.keys['last_states']}' describes s, and such formats differ in which"
+        remedy = "Give 'terminals' about s', and the reward for taking a in s"
+        raise InputError(f"{problem} row holds a step's reward. {remedy}")
     flags = {"terminals", "dones", "masks", "valids", "episodes", "starts"}
     names = ", ".join([*columns.keys.values(), *columns.unread])
-    require(flags & arrays.keys(), f"the data has no 'terminals'; its keys are {names}")
+    problem = "the data has no 'terminals' (give zeros, if no state is terminal)"
+    require(flags & arrays.keys(), f"{problem}; its keys are {names}")
+    drop_padding_masks(columns)
     kept = ["observations", "actions", "rewards", "next_observations"]
     flat = {role: arrays[role] for role in kept if role in arrays}
     terminals, dones = arrays.get("terminals", never), arrays.get("dones", never)
@@ -90,11 +124,19 @@ def with_endings(columns: Columns, limit: int | None) -> Arrays:
     return flat | {"terminals": terminals, "timeouts": timeouts}
 
 
+def blank_rows(arrays: Arrays) -> np.ndarray:
+    """With T + 1 observations, the first row of padding still holds the episode's last one."""
+    blank = arrays["rewards"] == 0
+    blank[blank] = ~arrays["actions"][blank].any(1)
+    following = arrays.get("next_observations", arrays["observations"])
+    goes_on = ~arrays.get("terminals", arrays.get("dones", np.zeros_like(blank)))[blank]
+    blank[blank] = ~arrays["observations"][blank].any(1) | goes_on & ~following[blank].any(1)
+    return blank
+
+
 def unfilled_rows(flat: Arrays, bounds: np.ndarray) -> np.ndarray:
     """Rows of zeros at the end of a buffer, or of an episode that was padded to a common length."""
-    blank = flat["rewards"] == 0
-    for key in ("actions", "observations"):
-        blank[blank] = ~flat[key][blank].any(1)
+    blank = blank_rows(flat)
     rows = np.arange(len(blank))
     next_filled = np.minimum.accumulate(np.where(blank, len(rows), rows)[::-1])[::-1]
     last_row = np.minimum.accumulate(np.where(bounds, rows, len(rows) - 1)[::-1])[::-1]
@@ -123,12 +165,13 @@ def filler_rows(flat: Arrays) -> np.ndarray:
         there = observations[rows + 1] if following is None else following[rows]
         return float(np.median(np.linalg.norm(there - observations[rows], axis=1)))
 
-    others = np.arange(0, len(rewards) - 1, len(rewards) // 20_000 + 1)
-    resets = typical_move(rows) > 3 * typical_move(others)
-    zeros_are_unlikely = np.mean(rewards == 0) ** len(rows) < 1e-3
-    if zeros_are_unlikely and not resets and following is None:
+    resets = typical_move(rows) > 3 * typical_move(np.minimum(rows + lag, len(rewards) - 2))
+    if not resets and np.mean(rewards == 0) ** len(rows) > 1e-3:  # It may well be chance.
+        return none
+    if following is None:  # Only next observations can prove it.
         warn("each episode's first row pays 0. If it is a vector environment's reset, leave it out")
-    return rows if resets or zeros_are_unlikely and following is not None else none
+        return none
+    return rows
 
 
 def without_false_rows(flat: Arrays, bounds: np.ndarray) -> Arrays:

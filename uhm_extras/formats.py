@@ -61,6 +61,7 @@ def flat_arrays(source: Any, time_limit: int | None = None, episodes: int | None
     problem = f"'{found.keys.get('next_observations')}' has size {sizes[-1]}"
     require(sizes[0] == sizes[-1], f"{problem}, and '{found.keys['observations']}' {sizes[0]}")
 
+    found.arrays = endings.in_episode_order(found.arrays)
     arrays = endings.with_endings(found, time_limit)
     bounds = np.zeros(rows, bool)
     if found.keys.get("episodes") == BY_POSITION:
@@ -120,11 +121,16 @@ def gather(source: Any) -> Columns:
 def unstacked(source: Mapping[str, Any], shape: tuple[int, ...]) -> Columns | None:
     """The episodes in arrays shaped (episodes, T, size), if that is what they are."""
     entries = {key: columns.entry(source, key) for key in source if columns.role_of(key)}
+    entries = {key: value for key, value in entries.items() if value is not None}
     for key, value in entries.items():
         if isinstance(value, Mapping):
             entries[key] = {name: np.asarray(x) for name, x in dicts.leaves(value).items()}
     arrays = dicts.leaves(entries).values()
-    if not all(array.ndim > 1 and len(array) == shape[0] for array in arrays):
+    vectors = {key: entries[key] for key in entries if columns.role_of(key) in columns.VECTORS}
+    steps = {array.shape[1:2] for array in dicts.leaves(vectors).values()}
+    is_flat = len(steps) > 1 and all(array.ndim < 3 for array in arrays)  # several rewards a row
+    has_steps = steps <= {(shape[1],), (shape[1] + 1,)} and not is_flat
+    if not (has_steps and all(array.shape[:1] == shape[:1] for array in arrays)):
         return None
 
     def episode(index: int, entry: Any) -> Any:
@@ -150,8 +156,11 @@ def in_sequence(episodes: Iterable[Any]) -> Columns:
     for index, episode in enumerate(episodes):
         try:
             require(isinstance(episode, Mapping), f"it is a {type(episode).__name__}, not a dict")
-            found.append(one := columns.read_columns(episode, check=False))
-            steps = len(np.atleast_1d(one.arrays["actions"]))
+            one = columns.read_columns(episode, check=False)
+            if not (steps := len(np.atleast_1d(one.arrays["actions"]))):
+                continue
+            found.append(one)
+            one.arrays["episodes"], one.keys["episodes"] = np.full(steps, index), BY_POSITION
             observations = np.atleast_1d(one.arrays["observations"])
             if len(observations) == steps + 1:
                 one.arrays["observations"] = observations[:-1]
@@ -162,7 +171,6 @@ def in_sequence(episodes: Iterable[Any]) -> Columns:
                     one.arrays[role] = array = array * (np.arange(steps) == steps - 1)
                 problem = f"it has {steps} actions, and '{one.keys[role]}' has shape {array.shape}"
                 require(array.shape[:1] == (steps,), problem)
-            one.arrays["episodes"], one.keys["episodes"] = np.full(steps, index), BY_POSITION
             layouts = [{role: x.shape[1:] for role, x in c.arrays.items()} for c in (one, found[0])]
             problem = f"it holds {layouts[0]}, and the first episode {layouts[1]}"
             require(layouts[0] == layouts[1] and one.shapes == found[0].shapes, problem)

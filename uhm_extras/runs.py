@@ -32,6 +32,9 @@ class FullRun(uhm.Run):
         if args.device is None:
             machine.warn_of_an_unusable_gpu()
         self.on_row = [options.pop("callback", None) or (lambda row: None)]
+        for name, part in options.items():
+            require(name in ("actor", "measure"), f"train has no option '{name}'")
+            require(isinstance(part, type), f"the {name} must be a class, not {part!r}")
         self.tracker = optional(".tracking").Tracker() if settings.track else None
         self.step = self.saved_step = -1
         self.catch_signals()
@@ -87,9 +90,8 @@ class FullRun(uhm.Run):
         print(f"device  {args.device}, {args.precision}")
         print(f"preset  {args.preset}; {args.total_steps:,} updates, {self.step:,} done")
         plans = f"; chunks of {args.chunk}, {args.heads} heads" * (args.chunk * args.heads > 1)
-        print(
-            f"method  alpha {args.alpha}, gamma {args.gamma}, lambda_f {args.lambda_final}{plans}"
-        )
+        weights = f"alpha {args.alpha}, gamma {args.gamma}, lambda_f {args.lambda_final}"
+        print(f"method  {weights}{plans}")
         if self.env and args.eval_episodes:
             protocol = f"the mean of the last 3 evaluations, of {args.eval_episodes} episodes each"
             print(f"scoring {protocol}; one every {args.eval_every:,} updates")

@@ -13,6 +13,8 @@ def agent_class(base: type, args: Args, units: Units) -> type:
     settings, length = resolve(args), units.layout.get("chunk", 1)
     problem = f"the agent plans {settings.chunk} actions, and the data's rows hold {length}"
     require(settings.chunk == length, f"{problem}: see uhm_extras.chunks.chunked")
+    gamma = units.layout.get("gamma", settings.gamma)
+    require(gamma == settings.gamma, f"the chunks have gamma {gamma}, not {settings.gamma}")
     variants: list[type] = []
     if settings.chunk > 1 or settings.heads > 1:
         variants.append(Chunked)
