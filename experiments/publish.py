@@ -20,6 +20,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 
+import torch
+
 ROOT = Path(__file__).resolve().parents[1]
 if __name__ == "__main__":
     sys.path.insert(0, str(ROOT))
@@ -73,10 +75,17 @@ def read_scores() -> dict[str, dict[str, str]]:
 
 
 def export_agent(run: Path, path: Path) -> None:
-    """A checkpoint that `uhm.load` reads, without the optimizer and the run's state."""
-    agent = uhm.load(run)
-    vars(agent.args).update(run_dir=None, dataset=None, dataset_dir=uhm.Args.dataset_dir)
-    agent.save(path)
+    """A checkpoint that `uhm.load` reads, without the optimizer and the run's state.
+
+    Once the step size has decayed, the EMA networks are the online ones, and are stored as those.
+    """
+    saved = uhm.read_checkpoint(run)
+    saved["args"] |= {"run_dir": None, "dataset": None, "dataset_dir": uhm.Args.dataset_dir}
+    weights = saved["weights"]
+    for name, tensor in weights.items():
+        if torch.allclose(tensor, online := weights[name.removeprefix("ema.")], rtol=0, atol=1e-5):
+            weights[name] = online
+    torch.save({key: saved[key] for key in ("format_version", "args", "units", "weights")}, path)
 
 
 def select(names: Iterable[str], patterns: str) -> list[str]:

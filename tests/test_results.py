@@ -74,3 +74,11 @@ def test_committed_agent_still_loads_and_solves_the_puzzle():
     assert path.stat().st_size < 5e6 and (agent.args.task, agent.args.seed) == (4, 0)
     # Episodes are chaotic, so another processor draws a new sample. Chance would solve none.
     assert uhm.evaluate(agent, uhm.make_env("puzzle-3x3-play", 4), 12)["success"] >= 0.75
+
+
+@pytest.mark.slow
+def test_committed_chunked_agent_still_loads_and_solves_the_scene():
+    path = publish.RESULTS / "scene-play.pt"
+    agent = uhm.load(path)
+    assert path.stat().st_size < 2e6 and (agent.args.chunk, agent.args.task) == (5, 2)
+    assert uhm.evaluate(agent, uhm.make_env("scene-play", 2), 12)["success"] >= 0.4
