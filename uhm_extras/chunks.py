@@ -109,9 +109,8 @@ class Heads(Actor):
         q = sum(twin(observations, actions)[..., 0] for twin in twins)
         is_likely = logits >= logits.amax(1, keepdim=True) + math.log(LEAST_ODDS)
         action = pick(actions, torch.where(is_likely, q, -math.inf).argmax(1))
-        return action if noise is None else self.smoothed(action, noise)
-
-    def smoothed(self, action: Tensor, noise: Tensor) -> Tensor:
+        if noise is None:
+            return action
         return (action + (self.policy_noise * noise).clamp(-0.5, 0.5)).clamp(-1, 1)
 
     def loss(self, batch: Batch, q: Callable[[Tensor], Tensor]) -> Tensor:
@@ -119,9 +118,8 @@ class Heads(Actor):
         distances = (actions - batch.action[:, None]).square().sum(-1)
         distance, nearest = distances.min(1)
         guess = nn.functional.cross_entropy(logits, nearest)
-        cloning = (
-            distance.mean() + 0.1 * guess + 0.01 * distances.mean()
-        )  # The last wakes idle ones.
+        upkeep = 0.01 * distances.mean()  # Without it, a head that is never nearest never learns.
+        cloning = distance.mean() + 0.1 * guess + upkeep
         return self.alpha * cloning - q(pick(actions, nearest)).mean()
 
 
