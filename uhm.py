@@ -349,7 +349,7 @@ __all__ = ["Agent", "Args", "Dataset", "InputError", "evaluate", "load", "make_e
 __all__ += ["train", "UHM", "Actor", "Batch", "Hyperparameters", "MLP", "Measure", "max_horizon"]
 __all__ += ["horizon_measure", "horizon_weights", "sample_horizon", "scheduled_lambda"]
 # What uhm_extras builds on, beside those:
-__all__ += ["FORMAT_VERSION", "Noise", "Run", "Settings", "Units", "augment", "updates"]
+__all__ += ["FORMAT_VERSION", "Critic", "Noise", "Run", "Settings", "Units", "augment", "updates"]
 __all__ += ["optional", "plain", "read_checkpoint", "read_ogbench", "require", "write_whole"]
 __version__ = "0.2.0"
 FORMAT_VERSION = 1  # of checkpoints, run folders and regenerated data
@@ -406,6 +406,7 @@ class Args:
     time_limit: int | None = None  # steps in an episode (None: the environment's own limit)
     holdout_episodes: int = 0  # keep these out of training, and log the errors on them
     eval_workers: int | None = None  # processes that evaluate meanwhile (None: on spare cores)
+    hide_joints: bool | None = None  # past the paper: ignore the joints of OGBench's arm
 
 
 @dataclass
@@ -434,6 +435,7 @@ CPU_RATES = {"learning_rate": 1e-3, "decay_fraction": 0.6, "ema_rate": 0.05, "po
 CPU_AIDS = {"activation": "sine", "flow_output": "offset", "round_binary": True}
 CPU_PRESET = CPU_SIZES | CPU_RATES | CPU_AIDS | {"schedule_fraction": 0.15}
 OGBENCH_AIDS = {"goal_fraction": 0.03, "flip_fraction": 0.4}  # They inflate chance events.
+BIT = 3.0  # A two-valued observation is ±BIT: networks learn switches sooner when they stand out.
 
 # The first pattern that begins a name applies. The task is OGBench's default and λ_f the paper's.
 ENVIRONMENT_COLUMNS = ("task", "lambda_final", "gamma", "alpha", "reward")
@@ -513,8 +515,6 @@ def resolve(args: Args) -> Settings:
 
 # ----- The agent: the method in a user's units, with the aids of the cpu preset -------------------
 
-BIT = 3.0  # A two-valued observation is ±BIT: networks learn switches sooner when they stand out.
-
 
 def horizon_measure(k: Tensor, lam: Tensor, gamma: float, k_max: Tensor) -> tuple[Tensor, ...]:
     """The winsorized ξ(k), ν(k) and p_H(k), to look at. To train with others, pass a Measure."""
@@ -580,7 +580,8 @@ class Agent(UHM):
     updates_made = 0
 
     def __new__(cls, args: Any = None, units: Any = None, *_: Any, **__: Any) -> Self:
-        if args and (HAS_EXTRAS or args.algo != "uhm" or {args.chunk, args.heads} - {None, 1}):
+        extended = args and (args.hide_joints or {args.chunk, args.heads} - {None, 1})
+        if args and (HAS_EXTRAS or extended or args.algo != "uhm"):
             cls = optional(".variants").agent_class(cls, args, units)  # a baseline, or in chunks
         return super().__new__(cls)
 
@@ -744,8 +745,6 @@ def load(path: str | Path, device: str = "cpu", **parts: Any) -> Agent:
 
 # ----- Data ---------------------------------------------------------------------------------------
 
-KEYS = "observations actions rewards next_observations terminals timeouts masks"
-
 
 def column(arrays: Mapping, key: str) -> np.ndarray:
     """As float32: (N, size) for observations and actions, and otherwise (N,)."""
@@ -814,9 +813,10 @@ class Dataset:
     """Augmented states, each linked to the next. `arrays` is in D4RL's layout or OGBench's."""
 
     def __init__(self, arrays: Mapping, *, origin: str = "arrays", scale_floor: float = 0.0):
+        keys = "observations actions rewards next_observations terminals timeouts masks"
         if HAS_EXTRAS:  # They check the arrays, and know more layouts and names.
             arrays = optional(".formats").flat_arrays(arrays)
-        elif unread := set(arrays) - set(KEYS.split()):
+        elif unread := set(arrays) - set(keys.split()):
             warnings.warn(f"without uhm_extras, the keys {unread} stay unread", stacklevel=2)
         states, successors, rewards, ends = link_rows(arrays)
         actions = column(arrays, "actions")

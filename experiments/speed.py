@@ -14,7 +14,7 @@ import tracemalloc
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import uhm
-from uhm_extras import formats, machine, tables, together
+from uhm_extras import cuda, formats, machine, tables, together
 
 Call = Callable[[], Any]
 
@@ -40,19 +40,38 @@ def synthetic_arrays(rows: int) -> dict[str, np.ndarray]:
     return arrays | {"terminals": np.arange(rows) % 1001 == 1000}
 
 
-def updater(args: uhm.Args, dataset: uhm.Dataset, compile: bool, capture: bool, count: int) -> Call:
-    """The trainer's own update of `count` agents, past its compilation and capture."""
-    agent, *others = [uhm.Agent(args, dataset.units) for _ in range(count)]
+class Way(NamedTuple):
+    """One path through the trainer's update."""
+
+    precision: Any
+    compile: bool = False
+    capture: bool = False
+    batched: bool = False  # the twin critics; with TF32, on CUDA in bf16
+    count: int = 1
+
+    def __str__(self) -> str:
+        parts = [f"{'compiled' if self.compile else 'eager'} {self.precision}"]
+        parts += ["CUDA graph"] * self.capture + ["batched twins"] * self.batched
+        return ", ".join(parts + [f"each of {self.count} together"] * (self.count > 1))
+
+
+def updater(args: uhm.Args, dataset: uhm.Dataset, way: Way) -> Call:
+    """The trainer's own update, past its compilation and capture."""
+    args = replace(args, precision=way.precision)
+    agent, *others = [uhm.Agent(args, dataset.units) for _ in range(way.count)]
+    if way.batched:
+        cuda.batch_twins(agent)  # A stack takes its loss from the first member.
 
     def update(losses: Any) -> Any:
         return agent.update(dataset.sample(agent), losses)
 
-    results = uhm.updates(update, agent.losses, compile, capture)
+    results = uhm.updates(update, agent.losses, way.compile, way.capture)
     if others:
         stack = together.Stack(members=[agent, *others])
-        results = stack.updates([dataset] * count, compile, capture)
-    for _ in range(5):
-        next(results)
+        results = stack.updates([dataset] * way.count, way.compile, way.capture)
+    with cuda.tf32(way.batched and way.capture and way.precision == "bf16"):  # The graph keeps it.
+        for _ in range(5):
+            next(results)
     return functools.partial(next, results)
 
 
@@ -92,22 +111,18 @@ def compare_paths(options: argparse.Namespace) -> None:
     # The puzzle's name gives the settings of an OGBench run. No simulator is made.
     args = uhm.resolve(uhm.Args("puzzle-3x3-play", device=options.device, preset=options.preset))
     device, fast, compile = args.device, args.precision, not options.no_compile
-    paths = [("fp32", False, False, 1), (fast, False, False, 1), (fast, compile, False, 1)]
-    paths += [(fast, compile, device != "cpu", count) for count in (1, options.together)]
+    on_gpu = device != "cpu"
+    ways = [Way("fp32"), Way(fast), Way(fast, compile, on_gpu), Way(fast, compile, on_gpu, True)]
+    ways.append(Way(fast, compile, on_gpu, batched=on_gpu, count=options.together))
     dataset = uhm.Dataset(synthetic_arrays(100_000)).to(device)
     products, rate, timings = square_products(device, fast), 0.0, []
     for algo in options.algos:
-        updates, counts = {}, {}
-        for precision, compiled, captured, count in dict.fromkeys(paths):
-            name = f"{'compiled' if compiled else 'eager'} {precision}{', CUDA graph' * captured}"
-            name += f", each of {count} together" * (count > 1)
-            settings = replace(args, algo=algo, precision=precision)  # type: ignore[arg-type]
-            updates[name] = updater(settings, dataset, compiled, captured, count)
-            counts[name] = count
+        settings = replace(args, algo=algo)
+        updates = {way: updater(settings, dataset, way) for way in dict.fromkeys(ways)}
         times = seconds_per_call(updates | products, device, options.seconds)
         rate = max(rate, *(flops / times[flops] for flops in products))
-        flops, eager = counted_flops(settings, dataset), times["eager fp32"]
-        timings += [(algo, name, flops, times[name] / counts[name], eager) for name in updates]
+        flops, eager = counted_flops(settings, dataset), times[ways[0]]
+        timings += [(algo, str(way), flops, times[way] / way.count, eager) for way in updates]
 
     rows = [["algo", "path", "GFLOP", "ms an update", "times eager fp32", "share of the limit"]]
     for algo, name, flops, seconds, eager in timings:
@@ -132,7 +147,8 @@ def compare_sizes(options: argparse.Namespace) -> None:
             tracemalloc.stop()
         kept = sum(value.nbytes for value in vars(dataset).values() if torch.is_tensor(value))
         loading[count] = [f"{seconds:.1f}", f"{kept / 1e6:.0f}", f"{peak / kept:.2f}"]
-        updates[count] = updater(args, dataset.to(args.device), False, args.device != "cpu", 1)
+        way = Way(args.precision, capture=args.device != "cpu")
+        updates[count] = updater(args, dataset.to(args.device), way)
     rows = [["rows", "ms an update", "s to load", "MB kept", "peak while loading / kept"]]
     for count, seconds in seconds_per_call(updates, args.device, options.seconds).items():
         rows.append([f"{count:,}", f"{1e3 * seconds:.2f}", *loading[count]])

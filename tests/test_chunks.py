@@ -26,7 +26,8 @@ from test_uhm import (
     targets,
 )
 from uhm import Agent, Args, Dataset, InputError
-from uhm_extras import chunks
+from uhm_extras import chunks, export
+from uhm_extras.joints import JOINTS
 
 
 def line(lengths, terminated):
@@ -216,3 +217,45 @@ def test_the_preset_is_never_the_default_and_gives_way_to_flags():
     default = uhm.resolve(Args("scene-play"))
     preset = uhm.resolve(Args("scene-play", preset="chunked", heads=1))
     assert (default.chunk, default.heads, preset.chunk, preset.heads) == (1, 1, 5, 1)
+
+
+def arm_arrays(joints):
+    rng = np.random.default_rng(0)
+    observations = np.concatenate([joints, rng.normal(size=(60, 2)).cumsum(0)], axis=1)
+    arrays = {"observations": observations, "actions": rng.uniform(-1, 1, (60, 2))}
+    return arrays | {"rewards": -np.ones(60), "terminals": np.zeros(60)}
+
+
+@pytest.mark.parametrize("algo", ["uhm", "dtd"])
+def test_hidden_joints_change_nothing_that_is_learned_saved_or_exported(algo):
+    agents = []
+    for joints in np.random.default_rng(1).normal(size=(2, 60, 12)).cumsum(1):
+        dataset = chunks.chunked(Dataset(arm_arrays(joints)), 2, 0.99)
+        settings = {"env_id": "scene-play", "gamma": 0.99, "chunk": 2, "heads": 2, "algo": algo}
+        agents.append(run_for(dataset, 5, hide_joints=True, **settings)[0])
+    assert same_weights(*agents)
+
+    agents[0].save("agent.pt")
+    loaded, observations = uhm.load("agent.pt"), np.ones((3, 14), np.float32)
+    observations[1, :12], observations[2, 12] = -7, -7
+    plans = loaded.plan(observations)
+    assert np.array_equal(plans[0], plans[1]) and not np.allclose(plans[0], plans[2])
+    np.testing.assert_allclose(export.Policy(loaded)(torch.tensor(observations)), plans, atol=1e-6)
+    if algo == "uhm":
+        futures, _ = loaded.predict(observations, plans, 1)
+        assert np.isnan(futures[:, :12]).all() and np.isfinite(futures[:, 12:]).all()
+
+
+@pytest.mark.parametrize("env_id", ["cube-double-play", "scene-play", "puzzle-4x4-play"])
+def test_the_hidden_entries_are_the_simulators_joints(env_id):
+    env = uhm.make_env(env_id, 1)
+    env.reset(seed=0)
+    observation, *_, info = env.step(np.ones(5))
+    joints = np.concatenate([info["proprio/joint_pos"], info["proprio/joint_vel"]])
+    np.testing.assert_array_equal(observation[JOINTS], joints)
+
+
+def test_only_an_arm_has_joints_to_hide():
+    with pytest.raises(InputError, match="--hide-joints needs a cube, scene or puzzle"):
+        uhm.train(Args(**TINY, hide_joints=True), episodes())
+    assert not uhm.resolve(Args("antmaze-large-navigate", preset="chunked")).hide_joints

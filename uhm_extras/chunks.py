@@ -19,13 +19,14 @@ from uhm import Actor, Agent, Batch, Dataset, Settings, require
 from uhm_extras.columns import warn
 
 # --preset chunked is the cpu preset with these changes. The first pattern that fits applies.
-RECIPE = {"heads": 6, "policy_noise": 0.0, "goal_fraction": 0.0, "flip_fraction": 0.0}
+RECIPE = {"heads": 4, "learning_rate": 3e-3, "policy_noise": 0.0}
+RECIPE |= {"goal_fraction": 0.0, "flip_fraction": 0.0}
 COLUMNS = ("chunk", "alpha", "gamma", "reward", "goal_fraction", "total_steps")
 ENVIRONMENTS = {
-    "scene": (5, 0.05, 0.996, "sparse", 0.02, 24_000),
-    "cube-": (5, 0.1, 0.99, "dense", 0.02, 120_000),
-    "puzzle-3x3": (5, 0.03, 0.997, "sparse", 0.02, 120_000),
-    "puzzle-": (5, 0.03, 0.997, "dense", 0.02, 120_000),
+    "scene-": (5, 0.2, 0.996, "sparse", 0.02, 20_000),
+    "cube-": (5, 0.15, 0.995, "dense", 0.02, 24_000),
+    "puzzle-3x3": (5, 0.1, 0.997, "sparse", 0.02, 120_000),
+    "puzzle-": (5, 0.1, 0.997, "dense", 0.02, 120_000),
 }
 ELSEWHERE = {"chunk": 5}  # Other settings stay the cpu preset's.
 
@@ -35,7 +36,7 @@ LEAST_ODDS = 0.1  # A head may act if it is at least this likely, relative to th
 def recipe(env_id: str) -> dict[str, Any]:
     for start, row in ENVIRONMENTS.items():
         if re.match(start, env_id):
-            return RECIPE | dict(zip(COLUMNS, row, strict=True))
+            return RECIPE | dict(zip(COLUMNS, row, strict=True), hide_joints=True)
     return RECIPE | ELSEWHERE
 
 

@@ -166,7 +166,8 @@ def prediction_errors(agent: Agent, env: Any, episodes: int = 5) -> dict[int, tu
         actions = np.array([np.ravel([step.action for step in span[:chunk]]) for span in spans])
         guesses = agent.predict(here, actions, n)[0], here
         model, still = (
-            float(np.sqrt(np.mean(((guess - there) / scale) ** 2))) for guess in guesses
+            float(np.sqrt(np.mean(((guess - there) / scale)[:, np.isfinite(scale)] ** 2)))
+            for guess in guesses
         )
         errors[n] = model, still
     return errors

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 import uhm
 from uhm import FORMAT_VERSION, Args, optional, plain, require, write_whole
-from uhm_extras import checks, envs, folders, holdout, machine, sources, workers
+from uhm_extras import checks, cuda, envs, folders, holdout, machine, sources, workers
 
 Row = dict[str, Any]
 SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGUSR2")]
@@ -90,6 +90,7 @@ class FullRun(uhm.Run):
         print(f"device  {args.device}, {args.precision}")
         print(f"preset  {args.preset}; {args.total_steps:,} updates, {self.step:,} done")
         plans = f"; chunks of {args.chunk}, {args.heads} heads" * (args.chunk * args.heads > 1)
+        plans += "; joints hidden" * bool(args.hide_joints)
         weights = f"alpha {args.alpha}, gamma {args.gamma}, lambda_f {args.lambda_final}"
         print(f"method  {weights}{plans}")
         if self.env and args.eval_episodes:
@@ -105,6 +106,9 @@ class FullRun(uhm.Run):
         about["code"] = {"version": uhm.__version__, "commit": machine.commit()}
         about["hardware"] = machine.hardware(self.args.device)
         self.write("config.json", vars(self.agent.args) | about)
+        if self.agent.step.is_cuda:
+            cuda.batch_twins(self.agent)
+            self.enter_context(cuda.tf32(self.args.precision == "bf16"))
         self.state["sums"] = self.state["sums"].to(self.args.device, torch.float64)
         total = self.args.total_steps
         bar = tqdm(total=total, initial=self.step, unit="update", mininterval=1, disable=None)

@@ -7,6 +7,7 @@ from uhm import Agent, Args, Units, require, resolve
 from uhm_extras.baselines import BASELINES
 from uhm_extras.chunks import Chunked
 from uhm_extras.dicts import Keyed
+from uhm_extras.joints import HiddenJoints
 
 
 def agent_class(base: type, args: Args, units: Units) -> type:
@@ -18,6 +19,8 @@ def agent_class(base: type, args: Args, units: Units) -> type:
     variants: list[type] = []
     if settings.chunk > 1 or settings.heads > 1:
         variants.append(Chunked)
+    if settings.hide_joints:
+        variants.append(HiddenJoints)
     if "keys" in units.layout:
         variants.append(Keyed)
     if settings.algo != "uhm":
@@ -27,7 +30,7 @@ def agent_class(base: type, args: Args, units: Units) -> type:
 
 @functools.cache
 def combined(base: type, *variants: type) -> type:
-    """`base` is Agent, or a user's subclass, whose own methods come first."""
+    """`base` is Agent itself, or a class whose own methods come first, such as a user's agent."""
     if all(issubclass(base, variant) for variant in variants):
         return base
 
