@@ -21,12 +21,13 @@ from uhm_extras.columns import warn
 # --preset chunked is the cpu preset with these changes. The first pattern that fits applies.
 RECIPE = {"heads": 4, "learning_rate": 3e-3, "policy_noise": 0.0}
 RECIPE |= {"goal_fraction": 0.0, "flip_fraction": 0.0}
-COLUMNS = ("chunk", "alpha", "gamma", "reward", "goal_fraction", "total_steps")
+COLUMNS = ("chunk", "heads", "alpha", "gamma", "reward", "goal_fraction", "total_steps")
 ENVIRONMENTS = {
-    "scene-": (5, 0.2, 0.996, "sparse", 0.02, 20_000),
-    "cube-": (5, 0.15, 0.995, "dense", 0.02, 24_000),
-    "puzzle-3x3": (5, 0.1, 0.997, "sparse", 0.02, 120_000),
-    "puzzle-": (5, 0.1, 0.997, "dense", 0.02, 120_000),
+    "scene-": (5, 4, 0.2, 0.996, "sparse", 0.02, 20_000),
+    "cube-single": (5, 4, 0.5, 0.99, "dense", 0.02, 3000),
+    "cube-": (5, 4, 0.15, 0.995, "dense", 0.02, 24_000),
+    "puzzle-3x3": (5, 8, 0.1, 0.997, "sparse", 0.02, 24_000),
+    "puzzle-": (5, 8, 0.1, 0.997, "dense", 0.02, 24_000),
 }
 ELSEWHERE = {"chunk": 5}  # Other settings stay the cpu preset's.
 

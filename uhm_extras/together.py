@@ -35,6 +35,13 @@ class Rows:
             setattr(self, name, tensor)
 
 
+class MasklessReLU(nn.Module):
+    """Compiled, ReLU keeps a mask of booleans for its gradient, which a CPU is slow to store."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x + x.abs()) / 2 if torch.compiler.is_compiling() else x.relu()
+
+
 class Member(nn.Module):
     """One agent's loss as a module, into which torch.func puts each member's weights."""
 
@@ -43,6 +50,9 @@ class Member(nn.Module):
         self.agent = copy.deepcopy(agent)
         del self.agent.actor.alpha
         self.agent.actor.register_buffer("alpha", torch.zeros(()))
+        for module in self.modules():
+            if type(module) is nn.ReLU:
+                module.__class__ = MasklessReLU  # type: ignore[assignment]
 
     def forward(self, batch: dict[str, Tensor], noise: Noise, progress: Tensor) -> Any:
         rows: Any = Rows(batch)
