@@ -24,7 +24,7 @@ RECIPE |= {"goal_fraction": 0.0, "flip_fraction": 0.0}
 COLUMNS = ("chunk", "heads", "alpha", "gamma", "reward", "goal_fraction", "total_steps")
 ENVIRONMENTS = {
     "scene-": (5, 4, 0.2, 0.996, "sparse", 0.02, 20_000),
-    "cube-single": (5, 4, 0.5, 0.99, "dense", 0.02, 3000),
+    "cube-single": (5, 4, 0.5, 0.99, "dense", 0.02, 20_000),
     "cube-": (5, 4, 0.15, 0.995, "dense", 0.02, 24_000),
     "puzzle-3x3": (5, 8, 0.1, 0.997, "sparse", 0.02, 24_000),
     "puzzle-": (5, 8, 0.1, 0.997, "dense", 0.02, 24_000),
