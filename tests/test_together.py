@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import signal
+import time
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -150,6 +151,21 @@ def test_a_member_that_diverges_stops_no_other():
     assert same_weights(uhm.load("beside"), uhm.load("usual")) and uhm.load("beside0").step == 0
     with pytest.raises(InputError, match="may differ only in"):
         together.train([Args(**RUN), Args(**RUN, beta=0)], episodes())
+
+
+def test_no_members_training_time_includes_an_evaluation(monkeypatch):
+    clock = [0.0]
+
+    def evaluate(*_):
+        clock[0] += 100
+        return {"return": 0.0}
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(uhm, "evaluate", evaluate)
+    settings = RUN | {"env_id": "Pendulum-v1", "eval_every": 20}
+    together.train([Args(**settings, seed=n, run_dir=f"run{n}") for n in (0, 1)], pendulum_sized())
+    results = [json.loads(Path(f"run{n}/result.json").read_bytes()) for n in (0, 1)]
+    assert clock == [400] and [result["training_seconds"] for result in results] == [0, 0]
 
 
 @posix

@@ -113,7 +113,7 @@ class FullRun(uhm.Run):
         total = self.args.total_steps
         bar = tqdm(total=total, initial=self.step, unit="update", mininterval=1, disable=None)
         self.bar = self.enter_context(bar)
-        self.timed_step = -1
+        self.timed_at, self.timed_step = 0.0, -1
         if self.tracker:
             self.enter_context(self.tracker.following(self.folder, self.state["id"], self.args))
             self.on_row.append(self.tracker.log)

@@ -8,6 +8,7 @@ import copy
 import json
 import math
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -204,7 +205,11 @@ def run_updates(runs: dict[int, FullRun], errors: list[Exception | None]) -> Non
             if index not in going:
                 continue
             try:
+                began = time.monotonic()
                 run.record({name: values[place] for name, values in metrics.items()})
+                if run.episodes_at(run.step):  # An evaluation is nobody's training time.
+                    for other in going - {index}:
+                        runs[other].timed_at += time.monotonic() - began
                 if run.step == run.args.total_steps:
                     going.remove(index)
                     run.finish()
