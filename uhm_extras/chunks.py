@@ -21,13 +21,16 @@ from uhm_extras.columns import warn
 # --preset chunked is the cpu preset with these changes. The first pattern that fits applies.
 RECIPE = {"heads": 4, "learning_rate": 3e-3, "policy_noise": 0.0}
 RECIPE |= {"goal_fraction": 0.0, "flip_fraction": 0.0}
-COLUMNS = ("chunk", "heads", "alpha", "gamma", "reward", "goal_fraction", "total_steps")
+COLUMNS = ("chunk", "alpha", "gamma", "reward", "total_steps")
+ARM = {"hide_joints": True, "goal_fraction": 0.02}
+# A small model gets most boards wrong, so a puzzle backs up one chunk, as --algo td does quicker.
+PUZZLE = {"heads": 8, "lambda_final": 0.0, "goal_fraction": 0.02}
 ENVIRONMENTS = {
-    "scene-": (5, 4, 0.2, 0.996, "sparse", 0.02, 20_000),
-    "cube-single": (5, 4, 0.5, 0.99, "dense", 0.02, 20_000),
-    "cube-": (5, 4, 0.15, 0.995, "dense", 0.02, 24_000),
-    "puzzle-3x3": (5, 8, 0.1, 0.997, "sparse", 0.02, 24_000),
-    "puzzle-": (5, 8, 0.1, 0.997, "dense", 0.02, 24_000),
+    "scene-": ((5, 0.2, 0.996, "sparse", 20_000), ARM),
+    "cube-single": ((5, 0.5, 0.99, "dense", 8_000), ARM),
+    "cube-": ((5, 0.15, 0.995, "dense", 50_000), ARM),
+    "puzzle-3x3": ((5, 0.2, 0.997, "sparse", 30_000), PUZZLE),
+    "puzzle-": ((5, 0.7, 0.995, "dense", 100_000), PUZZLE),
 }
 ELSEWHERE = {"chunk": 5}  # Other settings stay the cpu preset's.
 
@@ -35,9 +38,9 @@ LEAST_ODDS = 0.1  # A head may act if it is at least this likely, relative to th
 
 
 def recipe(env_id: str) -> dict[str, Any]:
-    for start, row in ENVIRONMENTS.items():
+    for start, (row, more) in ENVIRONMENTS.items():
         if re.match(start, env_id):
-            return RECIPE | dict(zip(COLUMNS, row, strict=True), hide_joints=True)
+            return RECIPE | dict(zip(COLUMNS, row, strict=True)) | more
     return RECIPE | ELSEWHERE
 
 
