@@ -219,6 +219,14 @@ def test_the_preset_is_never_the_default_and_gives_way_to_flags():
     assert (default.chunk, default.heads, preset.chunk, preset.heads) == (1, 1, 5, 1)
 
 
+@pytest.mark.parametrize("env_id", [None, "scene-play", "puzzle-3x3-play", "puzzle-4x4-play"])
+def test_a_stored_agents_settings_do_not_follow_a_later_recipe(env_id, monkeypatch):
+    stored = uhm.resolve(Args(env_id, preset="chunked"))
+    other = {"hide_joints": not stored.hide_joints, "chunk": 9, "heads": 9, "lambda_final": 0.1}
+    monkeypatch.setattr(chunks, "recipe", lambda _: other)
+    assert uhm.resolve(stored) == stored
+
+
 def arm_arrays(joints):
     rng = np.random.default_rng(0)
     observations = np.concatenate([joints, rng.normal(size=(60, 2)).cumsum(0)], axis=1)
