@@ -1,6 +1,7 @@
 import csv
 from dataclasses import asdict
 
+import numpy as np
 import pytest
 
 import uhm
@@ -81,4 +82,15 @@ def test_committed_chunked_agent_still_loads_and_solves_the_scene():
     path = publish.RESULTS / "scene-play.pt"
     agent = uhm.load(path)
     assert path.stat().st_size < 2e6 and (agent.args.chunk, agent.args.task) == (5, 2)
-    assert uhm.evaluate(agent, uhm.make_env("scene-play", 2), 12)["success"] >= 0.4
+    assert uhm.evaluate(agent, uhm.make_env("scene-play", 2), 12)["success"] >= 0.75
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("env_id", "task"), [("cube-double-play", 2), ("puzzle-4x4-play", 4)])
+def test_committed_agents_of_the_hard_tasks_load_and_beat_standing_still(env_id, task):
+    path = publish.RESULTS / f"{env_id}.pt"
+    agent, env = uhm.load(path), uhm.make_env(env_id, task)
+    assert path.stat().st_size < 2e6 and (agent.args.env_id, agent.args.task) == (env_id, task)
+    env.reset(seed=0)
+    standing_still = env.step(np.zeros(5))[1] * env.spec.max_episode_steps
+    assert uhm.evaluate(agent, env, 12)["return"] > 0.85 * standing_still
