@@ -47,18 +47,18 @@ class Way(NamedTuple):
     compile: bool = False
     capture: bool = False
     batched: bool = False  # the twin critics; with TF32, on CUDA in bf16
-    count: int = 1
+    members: int = 1
 
     def __str__(self) -> str:
         parts = [f"{'compiled' if self.compile else 'eager'} {self.precision}"]
         parts += ["CUDA graph"] * self.capture + ["batched twins"] * self.batched
-        return ", ".join(parts + [f"each of {self.count} together"] * (self.count > 1))
+        return ", ".join(parts + [f"each of {self.members} together"] * (self.members > 1))
 
 
 def updater(args: uhm.Args, dataset: uhm.Dataset, way: Way) -> Call:
     """The trainer's own update, past its compilation and capture."""
     args = replace(args, precision=way.precision)
-    agent, *others = [uhm.Agent(args, dataset.units) for _ in range(way.count)]
+    agent, *others = [uhm.Agent(args, dataset.units) for _ in range(way.members)]
     if way.batched:
         cuda.batch_twins(agent)  # A stack takes its loss from the first member.
 
@@ -68,7 +68,7 @@ def updater(args: uhm.Args, dataset: uhm.Dataset, way: Way) -> Call:
     results = uhm.updates(update, agent.losses, way.compile, way.capture)
     if others:
         stack = together.Stack(members=[agent, *others])
-        results = stack.updates([dataset] * way.count, way.compile, way.capture)
+        results = stack.updates([dataset] * way.members, way.compile, way.capture)
     with cuda.tf32(way.batched and way.capture and way.precision == "bf16"):  # The graph keeps it.
         for _ in range(5):
             next(results)
@@ -113,7 +113,7 @@ def compare_paths(options: argparse.Namespace) -> None:
     device, fast, compile = args.device, args.precision, not options.no_compile
     on_gpu = device != "cpu"
     ways = [Way("fp32"), Way(fast), Way(fast, compile, on_gpu), Way(fast, compile, on_gpu, True)]
-    ways.append(Way(fast, compile, on_gpu, batched=on_gpu, count=options.together))
+    ways.append(Way(fast, compile, on_gpu, batched=on_gpu, members=options.together))
     dataset = uhm.Dataset(synthetic_arrays(100_000)).to(device)
     products, rate, timings = square_products(device, fast), 0.0, []
     for algo in options.algos:
@@ -122,7 +122,7 @@ def compare_paths(options: argparse.Namespace) -> None:
         times = seconds_per_call(updates | products, device, options.seconds)
         rate = max(rate, *(flops / times[flops] for flops in products))
         flops, eager = counted_flops(settings, dataset), times[ways[0]]
-        timings += [(algo, str(way), flops, times[way] / way.count, eager) for way in updates]
+        timings += [(algo, str(way), flops, times[way] / way.members, eager) for way in updates]
 
     rows = [["algo", "path", "GFLOP", "ms an update", "times eager fp32", "share of the limit"]]
     for algo, name, flops, seconds, eager in timings:

@@ -28,7 +28,8 @@ class BatchedTwins(Critic):
 
 def batch_twins(agent: Agent) -> None:
     for critic in (agent.critic, agent.ema["critic"]):
-        critic.__class__ = combined(type(critic), BatchedTwins)
+        base: type = type(critic)
+        critic.__class__ = combined(base, BatchedTwins)
 
 
 @contextlib.contextmanager
