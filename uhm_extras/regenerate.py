@@ -1,8 +1,9 @@
-"""Make an OGBench dataset again, with the scripted policies that the package ships."""
+"""Make an OGBench dataset again, with the package's scripted policies or our ant."""
 
 import functools
 import importlib
 import io
+import itertools
 import multiprocessing
 import os
 import re
@@ -19,11 +20,21 @@ import numpy as np
 from tqdm import tqdm
 
 from uhm import FORMAT_VERSION, make_env, write_whole
+from uhm_extras import ant
 from uhm_extras.machine import usable_cores
 
 # A script yields (observation, action), and is sent the (observation, info) that follows.
 Script = Generator[tuple[np.ndarray, np.ndarray], Any, None]
+Cell = tuple[int, ...]
 collection_env = functools.cache(make_env)  # one for each worker
+SIZES = {  # The first pattern that is found applies.
+    "stitch": (5000, 201),
+    "explore": (10_000, 501),
+    "giant": (500, 2001),
+    "triple|4x5": (3000, 1001),
+    "quadruple|4x6": (5000, 1001),
+    "": (1000, 1001),
+}
 STACKING = {
     "cube-single": (0, 0),
     "cube-double": (0, 0.25),
@@ -33,26 +44,51 @@ STACKING = {
 
 
 def has_recipe(name: str) -> bool:
-    return bool(re.match("cube|scene|puzzle|point.*navigate", name))
+    return bool(re.match("cube|scene|puzzle|pointmaze.*(navigate|stitch)|antmaze", name))
 
 
-def maze_script(env: Any, seed: int) -> Script:
-    """OGBench's `navigate` recipe: head noisily for one random goal after another."""
+def full_size(name: str) -> tuple[int, int]:
+    """The number of episodes in OGBench's set, and of rows in each."""
+    return next(size for pattern, size in SIZES.items() if re.search(pattern, name))
+
+
+@functools.cache
+def route(maze: Any, start: Cell, goal: Cell) -> tuple[np.ndarray, np.ndarray]:
+    """The next cell's centre, and each cell's distance to the goal. Searching costs half a step."""
+    return maze.get_oracle_subgoal(maze.ij_to_xy(start), maze.ij_to_xy(goal))
+
+
+def maze_script(env: Any, seed: int, is_ant: bool, kind: str) -> Script:
+    """OGBench's maze recipes, in which a noisy walker follows a heading.
+
+    `navigate` heads for one random goal after another, `stitch` for a single one four cells away,
+    and `explore` in a new random direction every ten steps.
+    """
     maze, free = env.unwrapped, env.unwrapped.maze_map == 0
     up, down, left, right = (np.roll(free, shift, axis) for axis in (0, 1) for shift in (1, -1))
     is_corridor = (up == down) & (left == right) & (up != left)
     goals = np.argwhere(free & ~is_corridor)
 
-    def any_of(cells: np.ndarray) -> tuple[int, ...]:
+    def any_of(cells: np.ndarray) -> Cell:
         return tuple(cells[np.random.randint(len(cells))])
 
-    task = {"init_ij": any_of(np.argwhere(free)), "goal_ij": any_of(goals)}
+    start = any_of(np.argwhere(free))
+    if kind == "stitch":
+        nearby = np.argwhere(route(maze, start, start)[1] == 4)
+        goals = nearby if len(nearby) else np.array([start])
+    task = {"init_ij": start, "goal_ij": any_of(goals)}
     observation, _ = env.reset(seed=seed, options={"task_info": task})
-    while True:
-        heading = maze.get_oracle_subgoal(maze.get_xy(), maze.cur_goal_xy)[0] - maze.get_xy()
-        action = heading / (np.linalg.norm(heading) + 1e-6) + np.random.normal(0, 0.5, 2)
-        observation, info = yield observation, action
-        if info["success"]:
+    noise = 1.0 if kind == "explore" else 0.2 if is_ant else 0.5
+    for step in itertools.count():
+        if kind != "explore":
+            cells = maze.xy_to_ij(maze.get_xy()), maze.xy_to_ij(maze.cur_goal_xy)
+            way = route(maze, *cells)[0] - maze.get_xy()
+        elif step % 10 == 0:
+            way = np.random.randn(2)
+        heading = way / (np.linalg.norm(way) + 1e-6)
+        action = ant.act(maze.data.qpos, maze.data.qvel, heading) if is_ant else heading
+        observation, info = yield observation, action + np.random.normal(0, noise, len(action))
+        if info["success"] and kind == "navigate":
             maze.set_goal(any_of(goals))
 
 
@@ -91,11 +127,10 @@ def arm_script(env: Any, seed: int, world: str, noisy: bool) -> Script:
 def record_episode(name: str, seed: int) -> dict[str, np.ndarray]:
     """One episode in the format of OGBench's files. It depends on the seed, not on the worker."""
     world, kind = name.rsplit("-", 1)
-    length = 2001 if "giant" in world else 1001
-    options = {"terminate_at_goal": False, "max_episode_steps": length}
+    options = {"terminate_at_goal": False, "max_episode_steps": full_size(name)[1]}
     if "maze" in world:
         env = collection_env(name, **options)
-        script = maze_script(env, seed)
+        script = maze_script(env, seed, world.startswith("ant"), kind)
     else:
         env = collection_env(name, mode="data_collection", **options)
         script = arm_script(env, seed, world, kind == "noisy")

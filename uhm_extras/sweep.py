@@ -82,7 +82,8 @@ class Job:
         args = self.args()
         args = replace(args, preset=args.preset or config["preset"], device="cpu")
         same_data = config["dataset"] == uhm.resolve(args).dataset
-        same_data &= bool(args.dataset) or args.data_source in ("auto", config["data"]["origin"])
+        source = config["data"]["origin"].split()[0]
+        same_data &= bool(args.dataset) or args.data_source in ("auto", source)
         readings = map(uhm.resolve, [args, folders.first_release_args(args)])
         return same_data and any(not folders.changes(config, wanted) for wanted in readings)
 

@@ -96,7 +96,7 @@ def read_runs(root: Path) -> tuple[list[Run], list[str]]:
 def data_label(config: dict[str, Any]) -> str:
     """OGBench's tasks relabel one file, so there the fingerprint would only tell tasks apart."""
     data = config["data"]
-    is_ogbench = data["origin"] in ("official", "regenerated")
+    is_ogbench = data["origin"].startswith(("official", "regenerated"))
     return f"{data['origin']}, {data['rows']:,} rows" + (
         "" if is_ogbench else f", {data['fingerprint'][:8]}"
     )
