@@ -3,12 +3,25 @@
 from pathlib import Path
 from typing import Any
 
-from uhm import Dataset, Settings, read_ogbench, require
+from uhm import Dataset, Settings, Units, read_ogbench, require
 from uhm_extras import chunks, envs, fetch, formats
+
+HALF_A_CELL = 2.0
 
 
 def read(settings: Settings, data: Any, env: Any) -> Dataset:
-    return chunks.chunked(read_steps(settings, data, env), settings.chunk, settings.gamma)
+    dataset = chunks.chunked(read_steps(settings, data, env), settings.chunk, settings.gamma)
+    if data is None and not settings.dataset and str(settings.env_id).startswith("antmaze"):
+        dataset.units = with_position_magnified(dataset.units)
+    return dataset
+
+
+def with_position_magnified(units: Units) -> Units:
+    """At the scale of a whole maze, and among 27 other numbers, value leaks through the walls."""
+    scale, stride = units.observation_scale.clone(), units.stride.clone()
+    stride[:2] *= scale[:2] / HALF_A_CELL
+    scale[:2] = HALF_A_CELL
+    return units._replace(observation_scale=scale, stride=stride)
 
 
 def read_steps(settings: Settings, data: Any, env: Any) -> Dataset:
