@@ -348,12 +348,12 @@ class UHM(nn.Module):
 __all__ = ["Agent", "Args", "Dataset", "InputError", "evaluate", "load", "make_env", "resolve"]
 __all__ += ["train", "UHM", "Actor", "Batch", "Hyperparameters", "MLP", "Measure", "max_horizon"]
 __all__ += ["horizon_measure", "horizon_weights", "sample_horizon", "scheduled_lambda"]
-# What uhm_extras builds on, beside those:
 __all__ += ["FORMAT_VERSION", "Critic", "Noise", "Run", "Settings", "Units", "augment", "updates"]
 __all__ += ["optional", "plain", "read_checkpoint", "read_ogbench", "require", "write_whole"]
 __version__ = "0.2.0"
 FORMAT_VERSION = 1  # of checkpoints, run folders and regenerated data
 HAS_EXTRAS = importlib.util.find_spec("uhm_extras") is not None  # A lone copy trains without them.
+Default = type("Default", (float,), {})  # A number that, like a None, a preset may replace.
 
 
 @dataclass
@@ -365,7 +365,7 @@ class Args:
     algo: Literal["uhm", "td", "dtd", "mbtd", "ghm"] = "uhm"  # UHM, or a baseline of the paper
     seed: int = 0  # of the weights, batches, noise and evaluation episodes
     device: str | None = None  # cpu, cuda or cuda:N (None: cuda if there is one)
-    preset: Literal["paper", "cpu", "chunked"] | None = None  # None: paper on CUDA, else cpu
+    preset: Literal["paper", "cpu", "chunked"] | None = None  # None: by the device and the task
     run_dir: str | Path | None = None  # where the run is saved and continued (None: under runs/)
     dataset: str | Path | None = None  # your own data, in place of OGBench's
     dataset_dir: str | Path = "~/.ogbench/data"  # where OGBench's files are kept
@@ -376,7 +376,7 @@ class Args:
     lambda_final: float | None = None  # the trace parameter at the end of training
     schedule_fraction: float | None = None  # the share of training in which lambda rises
     tail_mass: float = 0.2  # q, the mass of the longest horizons, which is moved to k_max
-    beta: float = 0.3  # the chance that the model bootstraps with the data's next action
+    beta: float = Default(0.3)  # the chance that the model bootstraps with the data's next action
     terminal_flag: bool = True  # let generated states be terminal; the data's own always are
     alpha: float | None = None  # the weight of cloning, with Q in units of the typical return
     policy_noise: float | None = None  # the noise on the policy's actions in targets
@@ -430,11 +430,11 @@ class Settings(Hyperparameters, Args):  # type: ignore[misc]  # It narrows Args'
 
 
 # docs/method.md gives the reason for each departure: less work, faster rates, and aids.
-CPU_SIZES = {"total_steps": 120_000, "width": 160, "reward_width": 32, "depth": 3, "flow_steps": 2}
+CPU_SIZES = {"total_steps": 120_000, "width": 160, "reward_width": 32, "depth": 3, "flow_steps": 8}
 CPU_RATES = {"learning_rate": 1e-3, "decay_fraction": 0.6, "ema_rate": 0.05, "policy_noise": 0.05}
 CPU_AIDS = {"activation": "sine", "flow_output": "offset", "round_binary": True}
 CPU_PRESET = CPU_SIZES | CPU_RATES | CPU_AIDS | {"schedule_fraction": 0.15}
-OGBENCH_AIDS = {"goal_fraction": 0.03, "flip_fraction": 0.4}  # They inflate chance events.
+OGBENCH_AIDS = {"goal_fraction": 0.03, "flow_steps": 2}  # They distort what happens by chance.
 BIT = 3.0  # A two-valued observation is ±BIT: networks learn switches sooner when they stand out.
 
 # The first pattern that begins a name applies. The task is OGBench's default and λ_f the paper's.
@@ -489,7 +489,8 @@ def ogbench_defaults(name: str) -> dict[str, Any]:
 
 def resolve(args: Args) -> Settings:
     """Check the settings, and fill in each None. The fields of a subclass of Args are kept."""
-    given = plain({key: x for key in vars(Args()) if (x := getattr(args, key)) is not None})
+    given = {key: getattr(args, key) for key in vars(Args())}
+    given = plain({key: x for key, x in given.items() if not isinstance(x, Default | None)})
     if HAS_EXTRAS:
         optional(".checks").check_settings(given)
     name, task, _ = NAME_SUFFIX.split(args.env_id or "", maxsplit=1)
@@ -503,10 +504,11 @@ def resolve(args: Args) -> Settings:
     if device != "cpu":
         has_bf16 = torch.cuda.get_device_capability(device)[0] >= 8
     values["precision"] = "bf16" if has_bf16 else "fp32"
-    if given.setdefault("preset", "cpu" if device == "cpu" else "paper") != "paper":
+    tries_paper = device != "cpu" and not name.startswith("puzzle-3x3")  # There it scored 0.7%.
+    if given.setdefault("preset", "paper" if tries_paper else "cpu") != "paper":
         values |= CPU_PRESET | (OGBENCH_AIDS if "task" in values else {})
-    if given["preset"] == "chunked":
-        values |= optional(".chunks").recipe(name)
+    if HAS_EXTRAS or given["preset"] == "chunked":
+        values |= optional(".recipes").changes(name, given["preset"])
     settings = Settings(**values | given)
     settings.eval_every = given.get("eval_every", math.ceil(settings.total_steps / 10))
     vars(settings).update(vars(args) | vars(settings))
@@ -684,7 +686,6 @@ class Agent(UHM):
         q = self.critic(*self.inputs(observations, actions)).mean(0)
         return self.answer("reward", q, observations)
 
-    @torch.no_grad()
     def predict(self, observations: Any, actions: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
         """For each row, a sample of the observation n steps on, and whether it is terminal."""
         algo, k_max = self.args.algo, self.final_k_max
@@ -710,9 +711,8 @@ def write_whole(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     private = path.with_name(f".{path.name}.{os.urandom(8).hex()}.tmp")
     try:
-        with private.open("wb") as file:
-            file.write(content)
-            file.flush()
+        private.write_bytes(content)
+        with private.open("ab") as file:
             os.fsync(file.fileno())
         private.replace(path)
     finally:

@@ -22,7 +22,7 @@ import uhm
 from helpers import flags_for, posix, read_log, transitions
 from test_uhm import ROOT, TINY, command, episodes, same_weights, slow
 from uhm import Args, Dataset, InputError
-from uhm_extras import fetch, pictures, regenerate, sources
+from uhm_extras import fetch, pictures, recipes, regenerate, sources
 
 
 @pytest.fixture
@@ -200,7 +200,8 @@ def test_the_command_gets_data_trains_and_evaluates_and_so_does_a_lone_copy(name
     assert not np.array_equal(first[0].observation, other[0].observation)
 
     shutil.copy(ROOT / "uhm.py", "uhm.py")
-    alone = command(*flags, "--run-dir", "alone", script="uhm.py")
+    recipe = flags_for(**recipes.changes(name, "cpu"))  # Only the extras know a maze's.
+    alone = command(*recipe, *flags, "--run-dir", "alone", script="uhm.py")
     assert alone.returncode == 0 and same_weights(uhm.load("alone"), agent), alone.stderr
     assert [row["return"] for row in read_log("alone")] == [row["return"] for row in log]
 

@@ -15,7 +15,8 @@ import uhm
 from helpers import flags_for, read_log
 from test_uhm import ALGOS, ROOT, TINY, command, episodes, fitted, slow
 from uhm import Args
-from uhm_extras import machine, sweep, tables
+from uhm_extras import checks, machine, sweep, tables
+from uhm_extras.folders import changes, first_release_args
 
 FIRST_RELEASE = "ff4521519b1ec6e505bc713f35d8497915a9d5f6"
 # That release wrote the folders in release-0.1/ with these settings, and was stopped after 15.
@@ -54,6 +55,8 @@ def test_200_updates_give_the_first_releases_weights(old, algo, preset):
     for module in (old, uhm):
         dataset = module.Dataset(episodes())
         args = module.Args("cube-single-play", algo=algo, preset=preset, total_steps=200, **TINY)
+        if module is uhm:
+            args = first_release_args(args)
         torch.manual_seed(0)
         agents.append(fitted(dataset, module.Agent(args, dataset.units)))
     assert_equal_weights(*agents)
@@ -63,6 +66,15 @@ def test_the_first_releases_names_and_settings_keep_their_places(old):
     assert set(old.__all__) <= set(uhm.__all__)
     settings = list(vars(old.Args()).items())
     assert list(vars(Args()).items())[: len(settings)] == settings
+
+
+@pytest.mark.parametrize("preset", [None, "paper", "cpu"])
+def test_every_old_command_is_recognised_by_the_settings_that_it_had(old, preset):
+    for env_id in [*checks.OGBENCH, "Pendulum-v1"]:
+        given = {"env_id": env_id, "preset": preset, "device": "cpu", "precision": "fp32"}
+        theirs = vars(old.resolve(old.Args(**given)))
+        ours = uhm.resolve(first_release_args(Args(**given)))
+        assert changes(theirs, ours) == [], env_id
 
 
 @pytest.mark.parametrize("run", RUNS, ids=str)

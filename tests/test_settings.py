@@ -1,12 +1,15 @@
 import ast
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from pickle import dumps, loads
 from unittest import mock
 
 import numpy as np
 import pytest
+import torch
+import tyro
 
 import uhm
 from test_uhm import (
@@ -17,7 +20,7 @@ from test_uhm import (
     slow,
 )
 from uhm import Args, Dataset, InputError
-from uhm_extras import checks
+from uhm_extras import checks, folders
 
 
 @pytest.mark.parametrize(
@@ -97,9 +100,34 @@ def test_default_tasks_are_ogbenchs():
 
 
 def test_only_ogbench_is_oversampled_by_default():
-    for env_id, shares in [("scene-play", (0.03, 0.4)), ("Pendulum-v1", (0, 0)), (None, (0, 0))]:
+    for env_id, shares in [("scene-play", (0.03, 0)), ("Pendulum-v1", (0, 0)), (None, (0, 0))]:
         settings = uhm.resolve(Args(env_id, preset="cpu"))
         assert (settings.goal_fraction, settings.flip_fraction) == shares
+
+
+@pytest.mark.parametrize("passed", [lambda args: args, replace, lambda x: loads(dumps(x))])
+def test_a_recipe_replaces_beta_only_if_it_was_left_alone(passed):
+    def beta(*flags):
+        args = tyro.cli(Args, args=["--env-id", "pointmaze-medium-navigate", *flags])
+        return uhm.resolve(uhm.resolve(passed(args))).beta
+
+    assert beta("--preset", "cpu") == 1
+    assert beta("--preset", "cpu", "--beta", "0.3") == beta("--preset", "paper") == 0.3
+
+
+def test_another_benchmarks_maze_gets_no_recipe_of_ogbenchs():
+    other, none = (vars(uhm.resolve(Args(name, preset="cpu"))) for name in ("antmaze-umaze", None))
+    assert other | {"env_id": None} == none
+
+
+def test_on_cuda_the_default_is_the_paper_preset_except_where_it_did_not_learn(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert uhm.resolve(Args("cube-single-play")).preset == "paper"
+    assert uhm.resolve(Args("puzzle-3x3-play")).preset == "cpu"
+    assert uhm.resolve(Args("puzzle-3x3-play", preset="paper")).width == 512
+    assert folders.first_release_args(Args("puzzle-3x3-play")).preset == "paper"
 
 
 def test_chance_events_in_own_data_are_drawn_as_often_as_they_happen():

@@ -19,6 +19,9 @@ from uhm import Args, InputError, Settings, plain, read_checkpoint, resolve
 FREE_SETTINGS = {"run_dir", "dataset", "dataset_dir", "data_source", "device", "precision"}
 FREE_SETTINGS |= {"compile", "log_every", "checkpoint_every", "track", "eval_workers"}
 FREE_SETTINGS |= {"observation_dim", "action_dim"}  # The data's fingerprint covers these.
+# The first release's values of what the cpu preset now sets otherwise, anywhere.
+FIRST_CPU_PRESET = {"total_steps": 120_000, "width": 160, "flow_steps": 2, "learning_rate": 1e-3}
+FIRST_CPU_PRESET |= {"goal_fraction": 0.03, "flip_fraction": 0.4, "activation": "sine"}
 
 
 def identity(args: Args, parts: str = "") -> dict[str, Any]:
@@ -50,11 +53,14 @@ def run_folder(args: Args, fingerprint: str, parts: str = "") -> Path:
 def first_release_args(args: Args) -> Args:
     """The same command, with the defaults that the first release gave it and this one does not."""
     settings = resolve(args)
-    former: dict[str, Any] = {}
-    if settings.preset == "cpu":
-        former = {"goal_fraction": 0.03, "flip_fraction": 0.4}
+    former: dict[str, Any] = {"preset": "cpu" if settings.device == "cpu" else "paper"}
+    if (args.preset or former["preset"]) == "cpu":
+        paper = resolve(Args(args.env_id, preset="paper", device="cpu"))
+        former |= {key: getattr(paper, key) for key in ("gamma", "lambda_final", "alpha", "beta")}
+        former |= FIRST_CPU_PRESET
+    unset = [key for key in former if isinstance(getattr(args, key), type(Args.beta) | None)]
     args = copy.copy(args)
-    vars(args).update({key: value for key, value in former.items() if getattr(args, key) is None})
+    vars(args).update({key: former[key] for key in unset})
     return args
 
 
