@@ -407,6 +407,7 @@ class Args:
     holdout_episodes: int = 0  # keep these out of training, and log the errors on them
     eval_workers: int | None = None  # processes that evaluate meanwhile (None: on spare cores)
     hide_joints: bool | None = None  # past the paper: ignore the joints of OGBench's arm
+    clip_futures: bool = False  # keep generated states and their rewards in the data's range
 
 
 @dataclass
@@ -583,7 +584,7 @@ class Agent(UHM):
 
     def __new__(cls, args: Any = None, units: Any = None, *_: Any, **__: Any) -> Self:
         extended = args and (args.hide_joints or {args.chunk, args.heads} - {None, 1})
-        if args and (HAS_EXTRAS or extended or args.algo != "uhm"):
+        if args and (HAS_EXTRAS or extended or args.clip_futures or args.algo != "uhm"):
             cls = optional(".variants").agent_class(cls, args, units)  # a baseline, or in chunks
         return super().__new__(cls)
 
@@ -688,8 +689,7 @@ class Agent(UHM):
 
     def predict(self, observations: Any, actions: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
         """For each row, a sample of the observation n steps on, and whether it is terminal."""
-        algo, k_max = self.args.algo, self.final_k_max
-        require(algo == "uhm", f"predict needs a horizon model, and --algo {algo} trains none")
+        k_max = self.final_k_max
         require(n in range(1, k_max + 1), f"n must be an integer from 1 to {k_max}, not {n}")
         observation, action = self.inputs(observations, actions)
         state = nn.functional.pad(observation, (0, 1))

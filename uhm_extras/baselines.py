@@ -1,12 +1,12 @@
 """The paper's four baselines. Each is the same agent, with another future to back up from."""
 
 import math
-from typing import cast
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
 
-from uhm import Agent, Args, Batch, Measure, Noise, Units, augment, require
+from uhm import Agent, Args, Batch, InputError, Measure, Noise, Units, augment, require
 
 
 class OneStep(Measure):
@@ -35,7 +35,12 @@ class NoReward(nn.Module):
         return torch.zeros_like(observation[:, :1])
 
 
-class ModelFree(Agent):
+class Baseline(Agent):
+    def predict(self, observations: Any, actions: Any, n: int) -> NoReturn:
+        raise InputError(f"predict needs a horizon model, and --algo {self.args.algo} trains none")
+
+
+class ModelFree(Baseline):
     """An agent with no flow and no reward net."""
 
     def build(self, actor: type) -> None:
@@ -106,7 +111,7 @@ def at_step(later: Tensor, n: Tensor) -> Tensor:
     return later[torch.arange(len(n), device=n.device), n.long() - 1]
 
 
-class MBTD(Agent):
+class MBTD(Baseline):
     """The future is n - 1 calls of a one-step model."""
 
     def draw_noise(self, rows: int) -> Noise:
@@ -135,7 +140,7 @@ class MBTD(Agent):
         return super().flow_error(batch, first, next_state, torch.ones_like(n))
 
 
-class GHM(Agent):
+class GHM(Baseline):
     """One model of the whole geometric mixture. It is never told n, so nothing can be capped."""
 
     def __init__(self, args: Args, units: Units, **parts: type):

@@ -6,6 +6,7 @@ from typing import Any
 from uhm import Agent, Args, Units, require, resolve
 from uhm_extras.baselines import BASELINES
 from uhm_extras.chunks import Chunked
+from uhm_extras.clipping import Clipped
 from uhm_extras.dicts import Keyed
 from uhm_extras.joints import HiddenJoints
 
@@ -21,6 +22,8 @@ def agent_class(base: type, args: Args, units: Units) -> type:
         variants.append(Chunked)
     if settings.hide_joints:
         variants.append(HiddenJoints)
+    if settings.clip_futures:
+        variants.append(Clipped)
     if "keys" in units.layout:
         variants.append(Keyed)
     if settings.algo != "uhm":
