@@ -763,6 +763,7 @@ def test_critic_resolves_small_differences_near_minus_1000(precision):
         "total_steps": 600,
         "width": 24,
         "batch_size": 512,
+        "flow_steps": 2,
     }
     settings["round_binary"] = True  # This γ would magnify the flow's blur 1000 times.
     values = fitted(dataset, make_agent(dataset, **SMALL | settings)).value(
