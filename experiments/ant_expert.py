@@ -41,7 +41,8 @@ def main() -> None:
     rates |= {"ent_coef": "auto_0.02", "target_entropy": -4.0, "learning_starts": 10_000}
     sac = SAC("MlpPolicy", envs, policy_kwargs={"net_arch": [128, 128]}, verbose=1, seed=0, **rates)
     sac.learn(STEPS, log_interval=32)
-    linear = [*sac.actor.latent_pi[::2], sac.actor.mu]
+    actor: Any = sac.actor
+    linear = [*actor.latent_pi[::2], actor.mu]
     np.savez(sys.argv[1], *(torch.vstack([x.weight.T, x.bias]).numpy(force=True) for x in linear))
 
 

@@ -20,7 +20,7 @@ from uhm_extras.columns import warn
 
 # --preset chunked is the cpu preset with these changes. The first pattern that fits applies.
 RECIPE = {"heads": 4, "learning_rate": 3e-3, "policy_noise": 0.0}
-RECIPE |= {"goal_fraction": 0.0, "flip_fraction": 0.0, "hide_joints": False}
+RECIPE |= {"goal_fraction": 0.0, "hide_joints": False}
 COLUMNS = ("chunk", "alpha", "gamma", "reward", "total_steps")
 ARM = {"hide_joints": True, "goal_fraction": 0.02}
 # A small model gets most boards wrong, so a puzzle backs up one chunk, as --algo td does quicker.

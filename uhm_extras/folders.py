@@ -20,8 +20,9 @@ FREE_SETTINGS = {"run_dir", "dataset", "dataset_dir", "data_source", "device", "
 FREE_SETTINGS |= {"compile", "log_every", "checkpoint_every", "track", "eval_workers"}
 FREE_SETTINGS |= {"observation_dim", "action_dim"}  # The data's fingerprint covers these.
 # The first release's values of what the cpu preset now sets otherwise, anywhere.
-FIRST_CPU_PRESET = {"total_steps": 120_000, "width": 160, "flow_steps": 2, "learning_rate": 1e-3}
-FIRST_CPU_PRESET |= {"goal_fraction": 0.03, "flip_fraction": 0.4, "activation": "sine"}
+FIRST_CPU_PRESET: dict[str, Any] = {"total_steps": 120_000, "width": 160, "activation": "sine"}
+FIRST_CPU_PRESET |= {"flow_steps": 2, "learning_rate": 1e-3}
+FIRST_CPU_PRESET |= {"goal_fraction": 0.03, "flip_fraction": 0.4}
 
 
 def identity(args: Args, parts: str = "") -> dict[str, Any]:
