@@ -11,11 +11,12 @@ import numpy as np
 from uhm import optional
 
 WEIGHTS = Path(__file__).with_name("ant.npz")
+imported = functools.cache(optional)  # `senses` runs at every step.
 
 
 def senses(qpos: np.ndarray, qvel: np.ndarray, heading: np.ndarray) -> np.ndarray:
     """The state and the command in the torso's frame, so that one gait serves every direction."""
-    optional("mujoco").mju_quat2Mat(rotation := np.empty(9), qpos[3:7])
+    imported("mujoco").mju_quat2Mat(rotation := np.empty(9), qpos[3:7])
     up, velocity, command = np.array([[0, 0, 1], qvel[:3], [*heading, 0]]) @ rotation.reshape(3, 3)
     return np.concatenate([qpos[2:3], up, qpos[7:], velocity, qvel[3:] / 3, command])
 
