@@ -55,7 +55,7 @@ def swing_up() -> None:
     """With a GPU, the agent must beat the data's -558 by far. On a CPU it only has to run."""
     from experiments import pendulum
 
-    args = uhm.Args(preset="cpu", width=96, total_steps=5000 if HAS_GPU else 5)
+    args = uhm.Args(preset="cpu", width=96, flow_steps=2, total_steps=5000 if HAS_GPU else 5)
     agent = quietly_trained(args, pendulum.record(200 if HAS_GPU else 2))
     score = uhm.evaluate(agent, uhm.make_env("Pendulum-v1"), 50 if HAS_GPU else 1)["return"]
     print(f"return {score:.1f} after {args.total_steps} updates")
