@@ -130,6 +130,17 @@ def test_on_cuda_the_default_is_the_paper_preset_except_where_it_did_not_learn(m
     assert folders.first_release_args(Args("puzzle-3x3-play")).preset == "paper"
 
 
+def test_on_the_small_puzzle_each_preset_has_its_own_gamma_and_alpha():
+    def column(env_id, **settings):
+        resolved = uhm.resolve(Args(env_id, **settings))
+        return resolved.gamma, resolved.alpha
+
+    assert column("puzzle-3x3-play", preset="cpu") == (0.999, 0.08)
+    assert column("puzzle-3x3-play", preset="paper") == (0.99, 0.1)
+    assert column("puzzle-3x3-play", preset="paper", gamma=0.999) == (0.999, 0.1)
+    assert column("puzzle-4x4-play", preset="paper") == column("puzzle-4x4-play", preset="cpu")
+
+
 def test_chance_events_in_own_data_are_drawn_as_often_as_they_happen():
     rng = np.random.default_rng(0)
     switch, ends = np.cumsum(rng.random(100_000) < 0.01) % 2, rng.random(100_000) < 0.001

@@ -23,6 +23,7 @@ FREE_SETTINGS |= {"observation_dim", "action_dim"}  # The data's fingerprint cov
 FIRST_CPU_PRESET: dict[str, Any] = {"total_steps": 120_000, "width": 160, "activation": "sine"}
 FIRST_CPU_PRESET |= {"flow_steps": 2, "learning_rate": 1e-3}
 FIRST_CPU_PRESET |= {"goal_fraction": 0.03, "flip_fraction": 0.4}
+FIRST_PUZZLE = {"gamma": 0.999, "alpha": 0.08}  # puzzle-3x3's, which both presets had
 
 
 def identity(args: Args, parts: str = "") -> dict[str, Any]:
@@ -55,10 +56,13 @@ def first_release_args(args: Args) -> Args:
     """The same command, with the defaults that the first release gave it and this one does not."""
     settings = resolve(args)
     former: dict[str, Any] = {"preset": "cpu" if settings.device == "cpu" else "paper"}
-    if (args.preset or former["preset"]) == "cpu":
+    preset = args.preset or former["preset"]
+    if preset == "cpu":
         paper = resolve(Args(args.env_id, preset="paper", device="cpu"))
         former |= {key: getattr(paper, key) for key in ("gamma", "lambda_final", "alpha", "beta")}
         former |= FIRST_CPU_PRESET
+    if preset != "chunked" and settings.task and str(settings.env_id).startswith("puzzle-3x3"):
+        former |= FIRST_PUZZLE
     unset = [key for key in former if isinstance(getattr(args, key), type(Args.beta) | None)]
     args = copy.copy(args)
     vars(args).update({key: former[key] for key in unset})
