@@ -2,7 +2,7 @@
 
 python experiments/puzzle_values.py DATA.npz RUN [RUN ...]
 
-DATA is OGBench's puzzle-3x3 file, and a RUN is a run folder or a checkpoint. Success stays at 0
+DATA is OGBench's puzzle-3x3 file, and a RUN is a run folder or a checkpoint. A long task fails
 until the critic has all nine distances in order, so this says more about a short run. The solver
 is for diagnosis; training never sees it.
 """
