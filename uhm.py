@@ -408,6 +408,7 @@ class Args:
     eval_workers: int | None = None  # processes that evaluate meanwhile (None: on spare cores)
     hide_joints: bool | None = None  # past the paper: ignore the joints of OGBench's arm
     clip_futures: bool = False  # keep generated states and their rewards in the data's range
+    landmarks: bool | None = None  # past the paper: see OGBench's cubes or buttons from the gripper
 
 
 @dataclass
@@ -428,6 +429,7 @@ class Settings(Hyperparameters, Args):  # type: ignore[misc]  # It narrows Args'
     flow_output: Literal["velocity", "offset"] = "velocity"
     chunk: int = 1
     heads: int = 1
+    landmarks: bool = False
 
 
 # docs/method.md gives the reason for each departure: less work, faster rates, and aids.
@@ -501,9 +503,8 @@ def resolve(args: Args) -> Settings:
         require(task in (None, str(given["task"])), f"--task contradicts {args.env_id}")
 
     device = given.setdefault("device", "cuda" if torch.cuda.is_available() else "cpu")
-    has_bf16 = torch.cpu._is_avx512_bf16_supported()
-    if device != "cpu":
-        has_bf16 = torch.cuda.get_device_capability(device)[0] >= 8
+    is_recent_gpu = device != "cpu" and torch.cuda.get_device_capability(device)[0] >= 8
+    has_bf16 = torch.cpu._is_avx512_bf16_supported() if device == "cpu" else is_recent_gpu
     values["precision"] = "bf16" if has_bf16 else "fp32"
     tries_paper = device != "cpu" and not name.startswith("puzzle-3x3")  # There it scored 0.7%.
     if given.setdefault("preset", "paper" if tries_paper else "cpu") != "paper":
@@ -583,8 +584,8 @@ class Agent(UHM):
     updates_made = 0
 
     def __new__(cls, args: Any = None, units: Any = None, *_: Any, **__: Any) -> Self:
-        extended = args and (args.hide_joints or {args.chunk, args.heads} - {None, 1})
-        if args and (HAS_EXTRAS or extended or args.clip_futures or args.algo != "uhm"):
+        wanted = args and [args.hide_joints, args.landmarks, args.clip_futures, args.algo != "uhm"]
+        if args and (HAS_EXTRAS or any(wanted) or {args.chunk, args.heads} - {None, 1}):
             cls = optional(".variants").agent_class(cls, args, units)  # a baseline, or in chunks
         return super().__new__(cls)
 
@@ -633,9 +634,8 @@ class Agent(UHM):
         device, in_bf16 = "cuda" if progress.is_cuda else "cpu", self.args.precision == "bf16"
         with torch.autocast(device, torch.bfloat16, in_bf16, cache_enabled=False):
             loss, metrics = super().losses(batch, noise, progress)
-        for name in ("q_mean", "q_min", "q_max"):
-            metrics[name] = metrics[name] * self.reward_scale
-        return loss, metrics
+        values = {name: metrics[name] * self.reward_scale for name in ("q_mean", "q_min", "q_max")}
+        return loss, metrics | values
 
     def standardise(self, batch: Batch) -> Batch:
         batch = copy.copy(batch)
@@ -946,16 +946,16 @@ def attempt(speed_up: str) -> Iterator[None]:
 
 def evaluate(agent: Agent, env: Any, episodes: int) -> dict[str, float]:
     """The mean return, and any rate of success: at the last step, and at any step."""
-    total, successes = 0.0, []
+    total, successes, space = 0.0, [], env.action_space  # OGBench builds one at each look.
     for episode in range(episodes):
         entropy = np.random.SeedSequence([agent.args.seed, int(agent.step), episode])
         np.random.seed(seed := int(entropy.generate_state(1)[0]))  # Mazes use the global one.
-        env.action_space.seed(seed)
+        space.seed(seed)
         (observation, _), done, flags = env.reset(seed=seed), False, []
         plan: list[np.ndarray] = []
         while not done:
             plan = plan or list(agent.plan(observation))
-            action = plan.pop(0).clip(env.action_space.low, env.action_space.high)
+            action = plan.pop(0).clip(space.low, space.high)
             require(np.isfinite(action).all(), "the agent's action is not finite")
             observation, reward, terminated, truncated, info = env.step(action)
             total, done = total + float(reward), terminated or truncated

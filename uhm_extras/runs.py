@@ -90,7 +90,7 @@ class FullRun(uhm.Run):
         print(f"device  {args.device}, {args.precision}")
         print(f"preset  {args.preset}; {args.total_steps:,} updates, {self.step:,} done")
         plans = f"; chunks of {args.chunk}, {args.heads} heads" * (args.chunk * args.heads > 1)
-        plans += "; joints hidden" * bool(args.hide_joints)
+        plans += "; joints hidden" * bool(args.hide_joints) + "; landmarks" * args.landmarks
         weights = f"alpha {args.alpha}, gamma {args.gamma}, lambda_f {args.lambda_final}"
         print(f"method  {weights}{plans}")
         if self.env and args.eval_episodes:

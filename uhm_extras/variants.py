@@ -9,6 +9,7 @@ from uhm_extras.chunks import Chunked
 from uhm_extras.clipping import Clipped
 from uhm_extras.dicts import Keyed
 from uhm_extras.joints import HiddenJoints
+from uhm_extras.landmarks import Landmarks
 
 
 def agent_class(base: type, args: Args, units: Units) -> type:
@@ -22,6 +23,8 @@ def agent_class(base: type, args: Args, units: Units) -> type:
         variants.append(Chunked)
     if settings.hide_joints:
         variants.append(HiddenJoints)
+    if settings.landmarks:
+        variants.append(Landmarks)
     if settings.clip_futures:
         variants.append(Clipped)
     if "keys" in units.layout:
