@@ -28,9 +28,9 @@ CUBE = ARM | {"landmarks": True}
 PUZZLE = CUBE | {"heads": 8, "lambda_final": 0.0}
 ENVIRONMENTS = {
     "scene-": ((5, 0.2, 0.996, "sparse", 20_000), ARM),
-    "cube-single": ((5, 0.5, 0.99, "dense", 6_000), CUBE),
+    "cube-single": ((5, 0.12, 0.99, "dense", 6_000), CUBE),
     "cube-": ((5, 0.15, 0.995, "dense", 12_000), CUBE),
-    "puzzle-3x3": ((5, 0.5, 0.997, "sparse", 10_000), PUZZLE),
+    "puzzle-3x3": ((5, 0.5, 0.997, "sparse", 9_000), PUZZLE),
     "puzzle-": ((5, 0.7, 0.995, "dense", 100_000), PUZZLE),
 }
 ELSEWHERE = {"chunk": 5}  # Other settings stay the cpu preset's.
