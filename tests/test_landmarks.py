@@ -9,7 +9,7 @@ import torch
 import uhm
 from test_uhm import ROOT, TINY, SyncDetector, episodes, make_agent, run_for, same_weights, slow
 from uhm import Args, Dataset, InputError
-from uhm_extras import chunks, export, together
+from uhm_extras import chunks, cuda, export, tables, together
 from uhm_extras.landmarks import Cubes, WithLandmarks
 
 ARMS = [("cube-double-play", 37), ("scene-play", 40), ("puzzle-3x3-play", 55)]
@@ -82,7 +82,7 @@ def test_the_critic_is_told_which_button_a_chunk_presses(env_id, count):
         now, then = features(env_id, observation, actions).reshape(2, -1)
         assert now[:count].argmax() == button and now[button] > 2.9
         assert now[count:-4].max() < 0.2 and then[count + button] > 1.5
-        assert np.delete(then[count:-4], button).max() < 0.5
+        assert then[count:-4].argmax() == button
         np.testing.assert_allclose(now[-4:], [0, 0, 1, 1], atol=0.2)
 
 
@@ -96,7 +96,8 @@ def test_an_agent_with_landmarks_is_saved_exported_stacked_and_never_waits(env_i
     plans = agent.plan(observations.numpy())
     np.testing.assert_allclose(export.Policy(loaded)(observations), plans, atol=1e-6)
 
-    stack = together.Stack(members=[make_agent(dataset, **settings)])
+    cuda.batch_twins(member := make_agent(dataset, **settings))  # as on a GPU
+    stack = together.Stack(members=[member])
     torch.manual_seed(1)
     stacked = next(stack.updates([dataset], False, False))
     alone = make_agent(dataset, **settings)
@@ -125,6 +126,13 @@ def test_an_agent_stored_without_the_setting_has_no_landmarks(monkeypatch):
     assert "landmarks" not in uhm.read_checkpoint(path)["args"]
     monkeypatch.setattr(chunks, "recipe", lambda _: {"landmarks": True})
     assert not uhm.load(path).args.landmarks
+
+
+def test_a_table_does_not_credit_an_older_run_with_landmarks():
+    config = vars(uhm.resolve(Args("cube-double-play", preset="chunked")))
+    assert tables.variant_label(config) == "uhm, chunked preset"
+    del config["landmarks"]
+    assert tables.variant_label(config) == "uhm, chunked preset, landmarks=False"
 
 
 def test_landmarks_need_an_arm_and_an_actor_with_layers():

@@ -26,17 +26,23 @@ FIRST_CPU_PRESET |= {"goal_fraction": 0.03, "flip_fraction": 0.4}
 FIRST_PUZZLE = {"gamma": 0.999, "alpha": 0.08}  # puzzle-3x3's, which both presets had
 
 
+def later_settings() -> dict[str, Any]:
+    """The fields that came after the first release's last, `track`, with what means "as before"."""
+    names = [field.name for field in fields(Args)]
+    return {name: getattr(Settings, name) for name in names[names.index("track") + 1 :]}
+
+
 def identity(args: Args, parts: str = "") -> dict[str, Any]:
     """The settings that tell runs apart.
 
-    A field after `track`, the last of the first release, counts only when it is off its default.
+    A field that came after the first release counts only when it is off its default.
     So adding a field whose default means "as before" moves no run to a new folder.
     """
     values = vars(resolve(args)) | {"parts": parts}
-    names = [field.name for field in fields(Args)]
+    first = {field.name for field in fields(Args)} - later_settings().keys()
     defaults = {field.name: field.default for field in fields(args) + fields(Settings)}
     changed = {name for name, value in values.items() if value != defaults.get(name)}
-    counted = {*names[: names.index("track")], *changed} - FREE_SETTINGS
+    counted = (first | changed) - FREE_SETTINGS
     return plain({name: values[name] for name in counted})
 
 

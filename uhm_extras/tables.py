@@ -15,7 +15,7 @@ import numpy as np
 from scipy import stats
 
 import uhm
-from uhm_extras.folders import FREE_SETTINGS
+from uhm_extras.folders import FREE_SETTINGS, later_settings
 
 # Settings that may differ between runs that are averaged together.
 POOLED = {"seed", "task", *FREE_SETTINGS}
@@ -104,6 +104,7 @@ def data_label(config: dict[str, Any]) -> str:
 
 def variant_label(config: dict[str, Any]) -> str:
     """The algorithm and preset, and each setting that departs from that preset's."""
+    config = later_settings() | config  # A run from before a setting did not follow its preset.
     defaults = uhm.resolve(uhm.Args(config["env_id"], preset=config["preset"], device="cpu"))
     defaults.eval_every = math.ceil(config["total_steps"] / 10)
     named_elsewhere = POOLED | {"algo", "eval_episodes"}
