@@ -23,14 +23,14 @@ RECIPE = {"heads": 4, "learning_rate": 3e-3, "policy_noise": 0.0}
 RECIPE |= {"goal_fraction": 0.0, "hide_joints": False}
 COLUMNS = ("chunk", "alpha", "gamma", "reward", "total_steps")
 ARM = {"hide_joints": True, "goal_fraction": 0.02}
-CUBE = ARM | {"landmarks": True}
+LANDMARKS = ARM | {"landmarks": True}
 # A small model gets most boards wrong, so a puzzle backs up one chunk, as --algo td does quicker.
-PUZZLE = CUBE | {"heads": 8, "lambda_final": 0.0}
+PUZZLE = {"heads": 8, "lambda_final": 0.0, "goal_fraction": 0.02}
 ENVIRONMENTS = {
     "scene-": ((5, 0.2, 0.996, "sparse", 20_000), ARM),
-    "cube-single": ((5, 0.12, 0.99, "dense", 6_000), CUBE),
-    "cube-": ((5, 0.15, 0.995, "dense", 12_000), CUBE),
-    "puzzle-3x3": ((5, 0.5, 0.997, "sparse", 9_000), PUZZLE),
+    "cube-single": ((5, 0.12, 0.99, "dense", 6_000), LANDMARKS),
+    "cube-": ((5, 0.15, 0.995, "dense", 12_000), LANDMARKS),
+    "puzzle-3x3": ((5, 0.5, 0.997, "sparse", 9_000), PUZZLE | LANDMARKS),
     "puzzle-": ((5, 0.7, 0.995, "dense", 100_000), PUZZLE),
 }
 ELSEWHERE = {"chunk": 5}  # Other settings stay the cpu preset's.
