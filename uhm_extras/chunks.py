@@ -30,7 +30,7 @@ ENVIRONMENTS = {
     "scene-": ((5, 0.2, 0.996, "sparse", 20_000), ARM),
     "cube-single": ((5, 0.12, 0.99, "dense", 12_000), LANDMARKS),
     "cube-": ((5, 0.15, 0.995, "dense", 12_000), LANDMARKS),
-    "puzzle-3x3": ((5, 0.5, 0.997, "sparse", 9_000), PUZZLE | LANDMARKS),
+    "puzzle-3x3": ((5, 0.9, 0.997, "sparse", 9_000), PUZZLE | LANDMARKS),
     "puzzle-": ((5, 0.7, 0.995, "dense", 100_000), PUZZLE),
 }
 ELSEWHERE = {"chunk": 5}  # Other settings stay the cpu preset's.
