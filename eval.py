@@ -6,7 +6,7 @@ python eval.py RUN --export policy.onnx   the policy alone; also .pt2
 python eval.py runs --format latex        a table of all runs below a folder; --curves draws them
 """
 
-from uhm_extras.evaluation import main
+from uhm_extras.commands.evaluate import main
 
 if __name__ == "__main__":
     main()

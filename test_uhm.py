@@ -18,8 +18,6 @@ import shutil
 import subprocess
 import sys
 import types
-import warnings
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -32,6 +30,7 @@ from torch.utils._pytree import tree_leaves
 
 import uhm
 from uhm import Agent, Args, Dataset
+from uhm_extras import agents
 
 ROOT = Path(__file__).parent
 ALGOS = ["uhm", "td", "dtd", "mbtd", "ghm"]
@@ -51,7 +50,7 @@ SMALL = TINY | {
     "ema_rate": 0.1,
     "activation": "gelu",
 }
-SMALL |= {"goal_fraction": 0, "flip_fraction": 0, "round_binary": False}  # the method, unaided
+SMALL |= {"goal_fraction": 0, "round_binary": False}  # the method, unaided
 slow = pytest.mark.slow
 
 
@@ -105,7 +104,11 @@ def failing_save(step, error):
 
 def make_agent(dataset, **settings):
     torch.manual_seed(0)
-    return Agent(Args(**TINY | settings), dataset.units)
+    return agents.make_agent(Args(**TINY | settings), dataset.units)
+
+
+def changed(args, **settings):
+    return Args(**vars(args) | settings)
 
 
 def fitted(dataset, agent):
@@ -336,7 +339,7 @@ class TableWorld:
     def stand_in(self, agent, lam):
         units, decay = self.dataset.units, lam * agent.args.gamma
         models = [self.model(n) for n in range(1, 20)]
-        if agent.args.algo == "ghm":
+        if getattr(agent.args, "algo", "uhm") == "ghm":
             models = [(1 - decay) * self.moves @ np.linalg.inv(np.eye(5) - decay * self.on_policy)]
         models = torch.tensor(np.array(models)).cumsum(-1)
 
@@ -644,8 +647,8 @@ def test_model_learns_a_linear_gaussian_system(beta):
         make_agent(dataset, **SMALL | {"width": 32, "batch_size": 256} | settings),
         dataset.units[:2],
     )
-    agent.ema["actor"].act = lambda state, *_: agent.standard(
-        "action", (-0.3 * (centre + scale * state)).clamp(-0.99, 0.99)
+    agent.ema["actor"].act = lambda state, *_: agent.actions(
+        (-0.3 * (centre + scale * state)).clamp(-0.99, 0.99)
     )
     fitted(dataset, agent)
     gain, added_variance = (0.9, 0.16 + 1 / 12) if beta else (0.6, 0.16)
@@ -887,7 +890,7 @@ def test_an_actor_that_is_passed_in_is_trained_followed_and_stored():
     )
     agent.save("agent.pt")
     assert same_weights(uhm.load("agent.pt", actor=Cloner), agent)
-    with pytest.raises(uhm.InputError, match=r"trained with the parts \[Cloner\]"):
+    with pytest.raises(uhm.InputError, match=r"trained with the classes \['Agent', 'Cloner'\]"):
         uhm.load("agent.pt")
 
 
@@ -898,7 +901,7 @@ def test_the_measure_decides_n_the_weights_and_k_max(algo):
     arrays = {"observations": rows, "actions": np.sin(rows), "rewards": -np.ones(3000)}
     dataset = Dataset(arrays | {"terminals": 0 * rows, "timeouts": rows % 30 == 29})
     args = Args(**TINY, algo=algo, gamma=0.9, terminal_flag=False)
-    agent = Agent(args, dataset.units, measure=TenSteps)
+    agent = agents.make_agent(args, dataset.units, measure=TenSteps)
     agent.ema["critic"] = Stub(lambda state, _: torch.full((2, len(state)), -3.0))
     agent.reward = Stub(lambda state, _: -torch.ones(len(state), 1))
     batch, noise = standard_batch(agent, dataset), agent.draw_noise(len(dataset.rows))
@@ -911,12 +914,13 @@ def test_the_measure_decides_n_the_weights_and_k_max(algo):
         assert agent.predict([5], [0], 10)[0].shape == (1,)
 
 
-def test_an_update_past_the_end_warns_that_it_learns_nothing():
+@pytest.mark.parametrize("name", ["actor", "critic", "reward", "flow"])
+def test_a_network_that_is_assigned_later_is_refused_since_nothing_would_train_it(name):
     dataset = Dataset(episodes())
-    with warnings.catch_warnings(action="error"):
-        fitted(dataset, make_agent(dataset, total_steps=3)).save("agent.pt")
-    with pytest.warns(UserWarning, match="past total_steps"):
-        (agent := uhm.load("agent.pt")).update(dataset.sample(agent))
+    agent = make_agent(dataset)
+    setattr(agent, name, copy.deepcopy(getattr(agent, name)))
+    with pytest.raises(ValueError, match="an assigned network would not learn"):
+        agent.update(dataset.sample(agent))
 
 
 @pytest.mark.parametrize("algo", ALGOS)
@@ -924,11 +928,11 @@ def test_a_pickled_or_copied_agent_trains_on_as_the_original_does(algo):
     dataset = Dataset(episodes())
     agent = make_agent(dataset, algo=algo)
     agent.update(dataset.sample(agent))
-    agents = [pickle.loads(pickle.dumps(agent)), copy.deepcopy(agent), agent]
-    for one in agents:
+    copies = [pickle.loads(pickle.dumps(agent)), copy.deepcopy(agent), agent]
+    for one in copies:
         torch.manual_seed(1)
         one.update(dataset.sample(one))
-    assert same_weights(agents[0], agent) and same_weights(agents[1], agent)
+    assert same_weights(copies[0], agent) and same_weights(copies[1], agent)
 
 
 # ===== Speed: nothing may change but the time =====================================================
@@ -1151,10 +1155,10 @@ class TestOnCuda:
 
     def test_resumed_run_matches_and_loads_on_a_cpu(self):
         args = Args(**TINY | {"device": "cuda"}, total_steps=40, log_every=10, checkpoint_every=15)
-        whole = uhm.train(replace(args, run_dir="whole"), episodes())
+        whole = uhm.train(changed(args, run_dir="whole"), episodes())
         with failing_save(30, OSError()), pytest.raises(OSError):
-            uhm.train(replace(args, run_dir="parts"), episodes())
-        uhm.train(replace(args, run_dir="parts"), episodes())
+            uhm.train(changed(args, run_dir="parts"), episodes())
+        uhm.train(changed(args, run_dir="parts"), episodes())
         assert not torch.load("parts/checkpoint.pt", weights_only=True)["weights"]["step"].is_cuda
         torch.testing.assert_close(
             uhm.load("parts").state_dict(), whole.cpu().state_dict(), atol=1e-4, rtol=0

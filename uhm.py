@@ -15,26 +15,32 @@ the critic backs up from there. One update, on rows (s, a, r, s', a'):
     7. actor   α ‖μ(s) - a‖² - Q(s, μ(s))
     8. one Adam step on the sum, then the EMA
 
-The lines from "method begins" to "method ends" are the paper, and can be pasted anywhere. The rest
-is our trainer. docs/method.md lists the choices that the paper left to us.
+From "method begins" to "method ends" is the paper, to paste anywhere. The rest is our trainer.
 """
 
 import contextlib
 import hashlib
-import importlib.util
 import io
 import json
 import os
 import re
+import signal
 import sys
+import tempfile
 import time
+import urllib.request
 import warnings
-from collections.abc import Iterator, Mapping
+import zipfile
+from collections.abc import Iterator
+from dataclasses import field, fields
+from importlib.metadata import distributions
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, get_args, get_origin
 
+import filelock
 import numpy as np
 from torch.utils._pytree import tree_map_only
+from tqdm import tqdm
 
 # ===== method begins
 # Sizes: B batch, O observation, S = O + 1 state (an observation and a terminal flag), A action.
@@ -42,7 +48,7 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -50,28 +56,30 @@ from torch import Tensor, nn
 Metrics = dict[str, Tensor]
 Losses = Callable[["Batch", "Noise", Tensor], tuple[Tensor, Metrics]]
 FLAG = 4.0  # A terminal state's last entry. Terminals are rare: 1 would drown in the flow's noise.
+FOLLOWED = "critic", "actor", "flow"  # the networks that have an EMA
 
 
 @dataclass
 class Hyperparameters:
     observation_dim: int
     action_dim: int
-    total_steps: int = 1_000_000  # Set it to your run's length, since λ rises over it.
-    gamma: float = 0.99  # γ, the discount
-    lambda_final: float = 0.8  # λ_f, below 1
-    schedule_fraction: float = 1.0  # the share of training over which λ rises; 0 is no schedule
+    total_steps: int = 1_000_000  # the run's length in updates, over which lambda rises
+    gamma: float = 0.99  # the discount
+    lambda_final: float = 0.8  # the trace parameter at the end of its rise; below 1
+    schedule_fraction: float = 1.0  # the share of training in which lambda rises; 0 is no schedule
     tail_mass: float = 0.2  # q, the mass of the longest horizons, which moves to k_max
-    beta: float = 0.3  # β
+    beta: float = 0.3  # the chance that the model bootstraps with the data's next action
     terminal_flag: bool = True  # whether a generated state can be terminal
-    alpha: float = 1.0  # α. Q is not normalised here, so multiply ReBRAC's α by the mean |Q|.
-    policy_noise: float = 0.2  # σ
-    ema_rate: float = 0.005
-    flow_steps: int = 5
-    learning_rate: float = 3e-4
-    width: int = 512
-    reward_width: int = 512
-    depth: int = 4
-    device: str = "cpu"
+    alpha: float = 1.0  # the weight of cloning. Q is not normalised: use ReBRAC's times mean |Q|.
+    policy_noise: float = 0.2  # the noise on the policy's actions in targets
+    ema_rate: float = 0.005  # the step of the EMA networks towards the online ones
+    flow_steps: int = 5  # Euler steps from noise to a state
+    learning_rate: float = 3e-4  # Adam's step size
+    width: int = 512  # units in a hidden layer
+    reward_width: int = 512  # the same, for the reward net
+    depth: int = 4  # hidden layers in each network
+    activation: Literal["gelu", "relu", "sine"] = "gelu"  # sine: ReLU, after one sine layer
+    device: str = "cpu"  # cpu, cuda or cuda:N
 
 
 class Batch:
@@ -99,6 +107,7 @@ class Batch:
         self.next_action = self.action * math.nan if next_actions is None else rows(next_actions)
         self.has_next_action = self.next_action.isfinite().all(1)
         self.absorbed = torch.zeros_like(self.terminal)  # is s terminal already?
+        self.source: tuple | None = None  # the data and the rows, for a future that reads on
 
 
 class Noise(NamedTuple):
@@ -161,21 +170,32 @@ class Measure:
 
 
 class MLP(nn.Module):
-    def __init__(self, inputs: int, outputs: int, width: int, depth: int, norm: bool = False):
+    """Under autocast the first layer and the head stay in fp32: bf16 rounds -150.4 to -150."""
+
+    def __init__(
+        self, inputs: int, outputs: int, width: int, depth: int, norm: bool = False, f: str = "gelu"
+    ):
         super().__init__()
+        self.activation: nn.Module = nn.GELU() if f == "gelu" else nn.ReLU()
+        self.has_sine = f == "sine" and norm  # On normalised units, it tells like states apart.
         normalise = nn.LayerNorm if norm else nn.Identity
         self.layers = nn.ModuleList(
-            nn.Sequential(nn.Linear(size, width), normalise(width), nn.GELU())
+            nn.Sequential(nn.Linear(size, width), normalise(width))
             for size in [inputs] + [width] * (depth - 1)
         )
         self.head = nn.Linear(width, outputs)
         self.head.weight.data *= 0.1  # Start near 0, and with an unsaturated tanh.
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        x = torch.cat(inputs, dim=-1)
-        for layer in self.layers:
-            x = layer(x)
-        return self.head(x)
+        first, *hidden = self.layers
+        device = "cuda" if inputs[0].is_cuda else "cpu"
+        with torch.autocast(device, enabled=False):
+            x = first(torch.cat(inputs, dim=-1))
+        x = torch.sin(2 * x) if self.has_sine else self.activation(x)
+        for layer in hidden:
+            x = self.activation(layer(x))
+        with torch.autocast(device, enabled=False):
+            return self.head(x.float())
 
 
 class Flow(nn.Module):
@@ -184,7 +204,8 @@ class Flow(nn.Module):
     def __init__(self, settings: Hyperparameters):
         super().__init__()
         size = settings.observation_dim + 1
-        self.net = MLP(2 * size + settings.action_dim + 2, size, settings.width, settings.depth)
+        inputs = 2 * size + settings.action_dim + 2
+        self.net = MLP(inputs, size, settings.width, settings.depth, f=settings.activation)
         self.steps = settings.flow_steps
 
     def forward(self, x: Tensor, tau: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
@@ -206,7 +227,7 @@ class Critic(nn.Module):
     def __init__(self, settings: Hyperparameters):
         super().__init__()
         sizes = settings.observation_dim + settings.action_dim, 1, settings.width, settings.depth
-        self.twins = nn.ModuleList(MLP(*sizes, norm=True) for _ in range(2))
+        self.twins = nn.ModuleList(MLP(*sizes, norm=True, f=settings.activation) for _ in range(2))
 
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
         return torch.stack([twin(observation, action)[:, 0] for twin in self.twins])  # (2, B)
@@ -216,8 +237,8 @@ class Actor(MLP):
     """TD3+BC's. Call `act`, which adds the tanh. Its `critic` is for actors that rank actions."""
 
     def __init__(self, settings: Hyperparameters, outputs: int | None = None):
-        outputs = outputs or settings.action_dim
-        super().__init__(settings.observation_dim, outputs, settings.width, settings.depth)
+        sizes = settings.observation_dim, outputs or settings.action_dim, settings.width
+        super().__init__(*sizes, settings.depth, settings.activation == "sine", settings.activation)
         self.alpha = settings.alpha
         self.policy_noise = settings.policy_noise
 
@@ -241,7 +262,8 @@ class UHM(nn.Module):
         self.settings = settings
         self.measure = measure(settings)
         self.build(actor)
-        online = {name: net for name, net in self.named_children() if name != "reward"}
+        self.built = dict(self.named_children())
+        online = {name: self.built[name] for name in self.built if name in FOLLOWED}
         self.ema = nn.ModuleDict(copy.deepcopy(online)).requires_grad_(False)
         self.step = nn.Buffer(torch.tensor(0))  # a tensor, so that a CUDA graph can advance it
         self.to(settings.device)
@@ -254,9 +276,12 @@ class UHM(nn.Module):
     def build(self, actor: type) -> None:
         self.critic = Critic(self.settings)
         self.actor = actor(self.settings)
-        inputs = self.settings.observation_dim + self.settings.action_dim
-        self.reward = MLP(inputs, 1, self.settings.reward_width, self.settings.depth)
-        self.flow = Flow(self.settings)
+        self.build_model(self.settings, Flow)
+
+    def build_model(self, settings: Hyperparameters, flow: Callable[..., Flow]) -> None:
+        inputs = settings.observation_dim + settings.action_dim
+        self.reward = MLP(inputs, 1, settings.reward_width, settings.depth, f=settings.activation)
+        self.flow = flow(settings)
 
     def losses(self, batch: Batch, noise: Noise, progress: Tensor) -> tuple[Tensor, Metrics]:
         """Steps 1 to 7: the summed loss and its metrics, as a pure function."""
@@ -331,6 +356,8 @@ class UHM(nn.Module):
 
     def update(self, batch: Batch, losses: Losses | None = None) -> Metrics:
         """Step 8. `losses` may be a compiled self.losses. Nothing here waits for the device."""
+        if any(getattr(self, name) is not net for name, net in self.built.items()):
+            raise ValueError("an assigned network would not learn: pass `actor=`, or edit `build`")
         progress = (self.step / self.settings.total_steps).clamp(max=1)
         loss, metrics = (losses or self.losses)(batch, self.draw_noise(len(batch.reward)), progress)
         self.optimizer.zero_grad()
@@ -345,120 +372,85 @@ class UHM(nn.Module):
 # ===== method ends
 # ----- Settings -----------------------------------------------------------------------------------
 
-__all__ = ["Agent", "Args", "Dataset", "InputError", "evaluate", "load", "make_env", "resolve"]
-__all__ += ["train", "UHM", "Actor", "Batch", "Hyperparameters", "MLP", "Measure", "max_horizon"]
-__all__ += ["horizon_measure", "horizon_weights", "sample_horizon", "scheduled_lambda"]
-__all__ += ["FORMAT_VERSION", "Critic", "Noise", "Run", "Settings", "Units", "augment", "updates"]
-__all__ += ["optional", "plain", "read_checkpoint", "read_ogbench", "require", "write_whole"]
-__version__ = "0.2.0"
-FORMAT_VERSION = 1  # of checkpoints, run folders and regenerated data
-HAS_EXTRAS = importlib.util.find_spec("uhm_extras") is not None  # A lone copy trains without them.
-Default = type("Default", (float,), {})  # A number that, like a None, a preset may replace.
+__version__ = "0.3.0"
+FORMAT_VERSION = 2  # of checkpoints and run folders
+FREE_SETTINGS = "run_dir dataset_dir precision compile log_every checkpoint_every"  # may change
+Row = dict[str, Any]
 
 
-@dataclass
-class Args:
-    """Train a UHM agent offline. A None is filled in by the preset, environment or machine."""
+@dataclass(kw_only=True)
+class Job:
+    """What to learn, and how to run it. --help-all adds the flags of uhm_extras."""
 
     env_id: str | None = None  # such as puzzle-3x3-play; with --dataset, any Gymnasium environment
-    task: int | None = None  # OGBench task, 1 to 5 (None: OGBench's default task)
-    algo: Literal["uhm", "td", "dtd", "mbtd", "ghm"] = "uhm"  # UHM, or a baseline of the paper
+    task: Literal[1, 2, 3, 4, 5, None] = None  # OGBench's task
+    preset: Literal["cpu", "paper", "chunked"] = "cpu"  # With --env-id, it sets the other defaults.
     seed: int = 0  # of the weights, batches, noise and evaluation episodes
-    device: str | None = None  # cpu, cuda or cuda:N (None: cuda if there is one)
-    preset: Literal["paper", "cpu", "chunked"] | None = None  # None: by the device and the task
-    run_dir: str | Path | None = None  # where the run is saved and continued (None: under runs/)
-    dataset: str | Path | None = None  # your own data, in place of OGBench's
+    reward: Literal["sparse", "dense", None] = None  # -1 until solved, or OGBench's own
     dataset_dir: str | Path = "~/.ogbench/data"  # where OGBench's files are kept
-    data_source: Literal["auto", "official", "regenerated"] = "auto"  # auto prefers official
     dataset_episodes: int | None = None  # use only the first so many episodes
-    reward: Literal["sparse", "dense"] | None = None  # -1 until solved, or OGBench's own
-    gamma: float | None = None  # the discount
-    lambda_final: float | None = None  # the trace parameter at the end of training
-    schedule_fraction: float | None = None  # the share of training in which lambda rises
-    tail_mass: float = 0.2  # q, the mass of the longest horizons, which is moved to k_max
-    beta: float = Default(0.3)  # the chance that the model bootstraps with the data's next action
-    terminal_flag: bool = True  # let generated states be terminal; the data's own always are
-    alpha: float | None = None  # the weight of cloning, with Q in units of the typical return
-    policy_noise: float | None = None  # the noise on the policy's actions in targets
-    ema_rate: float | None = None  # the step of the EMA networks towards the online ones
-    flow_steps: int | None = None  # Euler steps from noise to a state
-    total_steps: int | None = None  # number of updates
-    batch_size: int | None = None  # rows in an update
-    learning_rate: float | None = None  # Adam's step size
-    decay_fraction: float | None = None  # the last share of training, in which the step size falls
-    goal_fraction: float | None = None  # the share of rows drawn from just before a terminal state
-    flip_fraction: float | None = None  # the same, from next to a flip of a two-valued observation
-    round_binary: bool | None = None  # round a generated two-valued observation
-    width: int | None = None  # units in a hidden layer
-    reward_width: int | None = None  # the same, for the reward net
-    depth: int | None = None  # hidden layers in each network
-    activation: Literal["gelu", "relu", "sine"] | None = None  # sine: ReLU, after one sine layer
-    flow_output: Literal["velocity", "offset"] | None = None  # v, or the future's offset from s
-    precision: Literal["fp32", "bf16"] | None = None  # of hidden layers (None: bf16 where native)
+    run_dir: str | Path | None = None  # where the run is saved and continued (None: under runs/)
+    precision: Literal["fp32", "bf16"] = "fp32"  # of hidden layers; bf16 where that is native
     compile: bool = True  # compile the loss, if the run is long enough to repay it
     eval_episodes: int = 50  # in each of the three evaluations that make the score; 0 skips them
     eval_every: int | None = None  # updates between evaluations (None: a tenth of the run)
     log_every: int = 1000  # updates between rows of metrics.jsonl
-    checkpoint_every: int | None = None  # updates between checkpoints (None: every three minutes)
-    track: bool = False  # also log to Weights & Biases
-    chunk: int | None = None  # past the paper: the actor plans this many actions at once
-    heads: int | None = None  # past the paper: the actor proposes this many, and Q chooses
-    time_limit: int | None = None  # steps in an episode (None: the environment's own limit)
-    holdout_episodes: int = 0  # keep these out of training, and log the errors on them
-    eval_workers: int | None = None  # processes that evaluate meanwhile (None: on spare cores)
-    hide_joints: bool | None = None  # past the paper: ignore the joints of OGBench's arm
+    checkpoint_every: int | None = None  # updates between checkpoints (None: three minutes)
+
+
+@dataclass(kw_only=True)
+class Method(Hyperparameters):
+    observation_dim: int = field(init=False, repr=False, compare=False)  # The data decides these.
+    action_dim: int = field(init=False, repr=False, compare=False)
+    alpha: float = 0.03  # the weight of cloning, with Q in units of the typical return
+    batch_size: int = 256  # rows in an update
+
+
+@dataclass(kw_only=True)
+class Aids:
+    flow_output: Literal["velocity", "offset"] = "velocity"  # v, or the future's offset from s
     clip_futures: bool = False  # keep generated states and their rewards in the data's range
-    landmarks: bool | None = None  # past the paper: see OGBench's cubes or buttons from the gripper
+    round_binary: bool | None = False  # round a generated two-valued observation
+    goal_fraction: float = 0.0  # the share of rows drawn from just before a terminal state
+    decay_fraction: float = 0.0  # the last share of training, in which the step size falls
 
 
-@dataclass
-class Settings(Hyperparameters, Args):  # type: ignore[misc]  # It narrows Args' types.
-    """Args as `resolve` fills them in. These defaults and Hyperparameters' are the paper preset."""
-
-    observation_dim: int = 0  # An Agent fills in these three.
-    action_dim: int = 0
-    parts: str = ""  # the names of any actor or measure that it was given
-    alpha: float = 0.03  # outside OGBench
-    eval_every: int = 100_000
-    batch_size: int = 256
-    decay_fraction: float = 0.0
-    goal_fraction: float = 0.0
-    flip_fraction: float = 0.0
-    round_binary: bool = False
-    activation: Literal["gelu", "relu", "sine"] = "gelu"
-    flow_output: Literal["velocity", "offset"] = "velocity"
-    chunk: int = 1
-    heads: int = 1
-    landmarks: bool = False
+@dataclass(kw_only=True)
+class Settings(Job, Method, Aids):
+    """Make them with `Args`. The defaults beside the names are the paper preset's."""
 
 
-# docs/method.md gives the reason for each departure: less work, faster rates, and aids.
-CPU_SIZES = {"total_steps": 120_000, "width": 160, "reward_width": 32, "depth": 3, "flow_steps": 8}
-CPU_RATES = {"learning_rate": 1e-3, "decay_fraction": 0.6, "ema_rate": 0.05, "policy_noise": 0.05}
-CPU_AIDS = {"activation": "sine", "flow_output": "offset", "round_binary": True}
-CPU_PRESET = CPU_SIZES | CPU_RATES | CPU_AIDS | {"schedule_fraction": 0.15}
-OGBENCH_AIDS = {"goal_fraction": 0.03, "flow_steps": 2}  # They distort what happens by chance.
-BIT = 3.0  # A two-valued observation is ±BIT: networks learn switches sooner when they stand out.
-
-# The first pattern that begins a name applies. The task is OGBench's default and λ_f the paper's.
-ENVIRONMENT_COLUMNS = ("task", "lambda_final", "gamma", "alpha", "reward")
+OGBENCH = r"(\w+maze|antsoccer|cube|scene|puzzle)[-\w]*-(navigate|stitch|explore|play|noisy)$"
+# OGBench's default task, the paper's λ_f, and γ, α and the reward, for the sets that we have run.
+COLUMNS = ("task", "lambda_final", "gamma", "alpha", "reward")
 ENVIRONMENTS = {
     "pointmaze": (1, 0.8, 0.995, 0.004, "sparse"),
-    "antmaze-giant": (1, 0.8, 0.995, 0.003, "sparse"),
-    "antmaze": (1, 0.8, 0.99, 0.003, "sparse"),
-    "humanoidmaze-giant": (1, 0.9, 0.995, 0.01, "sparse"),
-    "humanoidmaze": (1, 0.8, 0.995, 0.01, "sparse"),
-    "antsoccer": (4, 0.8, 0.995, 0.01, "sparse"),
+    "antmaze-(?!giant)": (1, 0.8, 0.99, 0.003, "sparse"),
     "cube-single": (2, 0.8, 0.99, 1.0, "dense"),
     "cube-double": (2, 0.8, 0.99, 0.1, "dense"),
-    "cube-(triple|quadruple)": (2, 0.9, 0.99, 0.1, "dense"),
     "scene": (2, 0.8, 0.99, 0.1, "sparse"),
-    "puzzle-3x3": (4, 0.8, 0.999, 0.08, "sparse"),
+    "puzzle-3x3": (4, 0.8, 0.99, 0.1, "sparse"),
     "puzzle-4x4": (4, 0.8, 0.99, 0.3, "dense"),
-    "puzzle-4x[56]": (2, 0.9, 0.99, 0.3, "dense"),
 }
-DATASET_KIND = r"[-\w]*-(navigate|stitch|explore|play|noisy)"
-NAME_SUFFIX = re.compile(r"(?:-singletask)?(?:-task([1-5]))?(?:-v0)?(?:\.npz)?$")
+# What the cpu preset changes. Each row that fits the name applies. docs/method.md has the reasons.
+CPU_PRESET: list[tuple[str, Row]] = [
+    ("", {"total_steps": 120_000, "width": 160, "reward_width": 32, "depth": 3, "flow_steps": 8}),
+    ("", {"learning_rate": 1e-3, "ema_rate": 0.05, "policy_noise": 0.05, "decay_fraction": 0.6}),
+    ("", {"schedule_fraction": 0.15, "activation": "sine"}),
+    ("", {"flow_output": "offset", "round_binary": True}),
+    (OGBENCH, {"goal_fraction": 0.03, "flow_steps": 2}),  # They distort what happens by chance.
+    ("puzzle-3x3", {"gamma": 0.999, "alpha": 0.08}),
+    ("pointmaze-medium-nav", {"beta": 1.0, "lambda_final": 0.9, "gamma": 0.997, "width": 64}),
+    ("pointmaze-medium-nav", {"total_steps": 6000, "learning_rate": 2e-3, "activation": "relu"}),
+    ("antmaze", {"total_steps": 30_000, "learning_rate": 3e-3}),
+    ("antmaze", {"gamma": 0.995, "alpha": 0.015, "activation": "relu"}),
+]
+LIMITS = {  # The first pattern that is found in a setting's name applies.
+    "gamma|lambda": (0, 0.999999),  # Any closer to 1, float32 rounds them to 1.
+    "tail_mass|ema_rate": (1e-30, 1),
+    "beta|fraction": (0, 1),
+    "steps|size|width|depth|every|dataset_episodes|chunk|heads|limit": (1, 1e18),
+}
 
 
 class InputError(ValueError):
@@ -470,14 +462,13 @@ def require(condition: object, message: str) -> None:
         raise InputError(message)
 
 
-def optional(module: str) -> Any:
-    """Import what `import uhm` can do without. ".name" is a module of uhm_extras."""
-    warnings.filterwarnings("ignore", module=r"glfw|gymnasium\.spaces")  # of no display, and casts
+def extras(request: str) -> Any:
+    """The one import of uhm_extras. Only a request that this file cannot serve leads here."""
     try:
-        return importlib.import_module(module, "uhm_extras")
-    except ImportError as error:
-        missing = str(error.name).split(".")[0].replace("uhm_extras", ". in uhm's repository")
-        raise InputError(f"{error}: pip install {missing}") from error
+        from uhm_extras import api
+    except ModuleNotFoundError as error:
+        raise InputError(f"{request} needs {error.name}: pip install uhm's repository") from error
+    return api
 
 
 def plain(value: object) -> Any:
@@ -485,39 +476,189 @@ def plain(value: object) -> Any:
     return json.loads(json.dumps(value, default=lambda x: getattr(x, "tolist", x.__str__)()))
 
 
-def ogbench_defaults(name: str) -> dict[str, Any]:
-    rows = [row for start, row in ENVIRONMENTS.items() if re.fullmatch(start + DATASET_KIND, name)]
-    return dict(zip(ENVIRONMENT_COLUMNS, rows[0], strict=True)) if rows else {}
+def unknown(values: Row) -> str:
+    return ", ".join(name for name in values if name not in Settings.__dataclass_fields__)
 
 
-def resolve(args: Args) -> Settings:
-    """Check the settings, and fill in each None. The fields of a subclass of Args are kept."""
-    given = {key: getattr(args, key) for key in vars(Args())}
-    given = plain({key: x for key, x in given.items() if not isinstance(x, Default | None)})
-    if HAS_EXTRAS:
-        optional(".checks").check_settings(given)
-    name, task, _ = NAME_SUFFIX.split(args.env_id or "", maxsplit=1)
-    if values := ogbench_defaults(name):
-        given["env_id"] = name
-        given.setdefault("task", int(task or values["task"]))
-        require(task in (None, str(given["task"])), f"--task contradicts {args.env_id}")
-
-    device = given.setdefault("device", "cuda" if torch.cuda.is_available() else "cpu")
-    is_recent_gpu = device != "cpu" and torch.cuda.get_device_capability(device)[0] >= 8
-    has_bf16 = torch.cpu._is_avx512_bf16_supported() if device == "cpu" else is_recent_gpu
+def Args(env_id: str | None = None, **given: Any) -> Settings:
+    """The settings for an environment and a preset, with whatever is given on top."""
+    given = plain({name: value for name, value in given.items() if value is not None})
+    if unknown(given) or given.get("preset") == "chunked":
+        return extras(unknown(given) or "--preset chunked").Args(env_id, **given)
+    suffix = r"(?:-singletask)?(?:-task([1-5]))?(?:-v0)?(?:\.npz)?$"
+    name, task, _ = re.split(suffix, env_id or "", maxsplit=1)
+    name = name if re.match(OGBENCH, name) else ""
+    values: Row = {"env_id": name or env_id}
+    if name:
+        rows = [row for start, row in ENVIRONMENTS.items() if re.match(start, name)]
+        values |= zip(COLUMNS, rows[0] if rows else extras(name).untried_row(name), strict=True)
+    for start, changes in CPU_PRESET:
+        if given.get("preset") != "paper" and re.match(start, name):
+            values |= changes
+    if name and task:
+        require(given.setdefault("task", int(task)) == int(task), f"--task contradicts {env_id}")
+    has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16")
+    if torch.cuda.is_available() and given.setdefault("device", "cuda") != "cpu":
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     values["precision"] = "bf16" if has_bf16 else "fp32"
-    tries_paper = device != "cpu" and not name.startswith("puzzle-3x3")  # There it scored 0.7%.
-    if given.setdefault("preset", "paper" if tries_paper else "cpu") != "paper":
-        values |= CPU_PRESET | (OGBENCH_AIDS if "task" in values else {})
-    if HAS_EXTRAS or given["preset"] == "chunked":
-        values |= optional(".recipes").changes(name, given["preset"])
-    settings = Settings(**values | given)
-    settings.eval_every = given.get("eval_every", math.ceil(settings.total_steps / 10))
-    vars(settings).update(vars(args) | vars(settings))
-    return settings
+    return resolve(Settings(**values | given))
 
 
-# ----- The agent: the method in a user's units, with the aids of the cpu preset -------------------
+def resolve(args: Settings) -> Settings:
+    """A checked copy. An agent makes one, since settings can be edited after `Args`."""
+    for setting in fields(args):
+        value, kinds = getattr(args, setting.name, 0), get_args(setting.type) or (setting.type,)
+        problem = f"--{setting.name.replace('_', '-')} is {value!r}, and must be"
+        if get_origin(setting.type) is Literal:
+            require(value in kinds, f"{problem} one of {kinds}")
+        elif value is not None and kinds[0] in (int, float):
+            low, high = next((LIMITS[x] for x in LIMITS if re.search(x, setting.name)), (0, 1e18))
+            is_valid = isinstance(value, kinds[0] | int) and low <= value <= high
+            require(is_valid, f"{problem} of type {kinds[0].__name__}, from {low} to {high}")
+    devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    require(re.sub("cuda$", "cuda:0", args.device) in devices, f"--device must be one of {devices}")
+    return copy.copy(args)
+
+
+# ----- The augmented-state dataset ----------------------------------------------------------------
+
+BIT = 3.0  # A two-valued observation is ±BIT: networks learn switches sooner when they stand out.
+
+
+class Units(NamedTuple):
+    """The networks work in standard units: a user's number is centre + scale × theirs."""
+
+    observation_centre: Tensor
+    observation_scale: Tensor
+    stride: Tensor  # (S,) the typical size of a move, in standard units
+    binary: Tensor  # (S,) which observations take just two values
+    reward_scale: float  # the data's mean |r|
+    mean_reward: float  # in standard units
+    terminal_rate: float  # the share of transitions that enter a terminal state
+    action_centre: Tensor
+    action_scale: Tensor
+    layout: Row = {}  # the extras' notes: a chunk's length, the keys of a dict
+
+
+def measure_units(data: "Dataset", moves: np.ndarray) -> Units:
+    states, next_rows = data.states.numpy(), data.successors.numpy()[moves]
+    centre, scale, stride = np.ones((3, states.shape[1]), np.float32)
+    binary = np.zeros(len(stride), bool)
+    for index, values in enumerate(states.T[:-1]):  # one at a time, to spare memory
+        here, there = values[moves].astype(np.float64), values[next_rows]
+        low, high = min(here.min(), there.min()), max(here.max(), there.max())
+        binary[index] = low < high and np.isin([here, there], [low, high]).all()
+        centre[index] = (low + high) / 2 if binary[index] else here.mean()
+        if low < high:  # Spikes and idle sensors must not tower over the rest.
+            spread = max(here.std(), (high - low) / 20, data.scale_floor)
+            scale[index] = (high - low) / 2 / BIT if binary[index] else spread
+        move = np.std(there - here) / scale[index]
+        stride[index] = np.clip(2 * move, 0.02, max(1, move / 2))  # so that rare moves stand out
+    rewards = data.rewards.numpy()[moves]
+    reward_scale = float(np.abs(rewards).mean(dtype=np.float64)) or 1.0
+    mean_reward = float(rewards.mean(dtype=np.float64)) / reward_scale
+    terminal_rate = float((states[next_rows, -1] > 0).mean())
+    of_states = map(torch.tensor, (centre[:-1], scale[:-1], stride, binary))
+    of_actions = torch.zeros_like(data.actions[0]), torch.ones_like(data.actions[0])  # in [-1, 1]
+    return Units._make([*of_states, reward_scale, mean_reward, terminal_rate, *of_actions, {}])
+
+
+class Dataset(nn.Module):
+    """Rows that each point to their successor, or to themselves if terminal or at a timeout."""
+
+    def __init__(self, source: Any, linked: bool = False, scale_floor: float = 0.0):
+        super().__init__()
+        arrays, own_units = (source, {}) if linked else extras("your own data").link(source)
+        buffers = [nn.Buffer(torch.from_numpy(array)) for array in arrays]
+        self.states, self.successors, self.actions, self.rewards, self.ends = buffers
+        states, successors, actions, rewards, ends = arrays  # Rows past `ends` are only an s'.
+        count, terminal = len(ends), states[:, -1] > 0
+        ahead = moves = np.flatnonzero(successors[:count] != np.arange(count))
+        self.scale_floor = scale_floor
+        self.units = measure_units(self, moves)._replace(**own_units)
+        goals = np.flatnonzero(terminal[:count])  # They stay, to teach their 0.
+        self.rows: Tensor = nn.Buffer(torch.from_numpy(np.concatenate([moves, goals])))
+        for _ in range(10):
+            ahead = successors[ahead]
+        self.goal_rows: Tensor = nn.Buffer(torch.from_numpy(moves[terminal[ahead]]))
+        digest = hashlib.sha256(f"{scale_floor:g}".encode())
+        for array in (states, successors, actions[:count], rewards[:count]):
+            digest.update(array.data)
+        self.summary = {"origin": "arrays", "rows": count, "terminal_rows": int(terminal.sum())}
+        self.summary["fingerprint"] = digest.hexdigest()[:16]
+
+    def batch(self, rows: Tensor) -> Batch:
+        next_rows = self.successors[rows]
+        here, there = self.states[rows], self.states[next_rows]
+        transition = here[:, :-1], self.actions[rows], self.rewards[rows], there[:, :-1]
+        batch = Batch(*transition, terminals=there[:, -1], next_actions=self.actions[next_rows])
+        batch.absorbed = here[:, -1] > 0
+        batch.source = self, rows
+        return batch
+
+    def sample(self, agent: "Agent") -> Batch:
+        size, device = (agent.args.batch_size,), self.rows.device
+        rows = self.rows[torch.randint(len(self.rows), size, device=device)]
+        for pool, share in agent.pools(self):
+            if share and len(pool):
+                drawn = pool[torch.randint(len(pool), size, device=device)]
+                rows = torch.where(torch.rand(size, device=device) < share, drawn, rows)
+        return self.batch(rows)
+
+
+def make_env(env_id: str, task: int | None = None, **options: Any) -> Any:
+    """An OGBench task, or any other Gymnasium environment."""
+    warnings.filterwarnings("ignore", module=r"glfw|gymnasium\.spaces")  # of no display, and casts
+    import gymnasium
+    import mujoco
+    import ogbench  # noqa: F401  # It registers its environments.
+
+    if re.match(OGBENCH, env_id):
+        env_id = env_id.rsplit("-", 1)[0] + (f"-singletask-task{task}-v0" if task else "-v0")
+    env: Any = gymnasium.make(env_id, disable_env_checker=True, **options)
+    if env_id.startswith(("antmaze-", "antsoccer-")) and mujoco.mj_version() >= 350:
+        env.unwrapped.model.geom_margin /= 2  # From 3.5 on, two margins add up. In the data, not.
+    return env
+
+
+def download(path: Path) -> None:
+    """OGBench's own downloader has no timeout, and keeps a file that was cut short."""
+    from ogbench.utils import DATASET_URL
+
+    with contextlib.suppress(urllib.error.URLError, TimeoutError):  # The caller finds no file.
+        response = urllib.request.urlopen(f"{DATASET_URL}/{path.name}", timeout=20)
+        content = b"".join(tqdm(iter(lambda: response.read(2**20), b""), path.name, unit="MiB"))
+        require(zipfile.is_zipfile(io.BytesIO(content)), f"{path.name} came cut short or damaged")
+        write_whole(path, content)
+
+
+def ogbench_file(args: Settings) -> Path:
+    path = Path(args.dataset_dir, f"{args.env_id}-v0.npz").expanduser()
+    if not path.exists() and not any(path.parent.glob(f"{args.env_id}-regenerated-*")):
+        download(path)
+    return path if path.exists() else extras(f"data in place of {path}").ogbench_file(args)
+
+
+def read_ogbench(path: Path, args: Settings, env: Any) -> Dataset:
+    from ogbench.relabel_utils import relabel_dataset
+
+    require(zipfile.is_zipfile(path), f"{path} is damaged or incomplete")
+    with np.load(path, allow_pickle=False) as file:
+        count = np.flatnonzero(file["terminals"])[: args.dataset_episodes][-1] + 1
+        arrays = {key: file[key][:count] for key in file if key not in ("qvel", "format_version")}
+    relabel_dataset(args.env_id, env, arrays)
+    at_goal = arrays["masks"] == 0  # Masks and rewards describe s, and `terminals` are timeouts.
+    ends = arrays["terminals"] != 0
+    states = np.column_stack([arrays["observations"], FLAG * at_goal]).astype(np.float32)
+    successors = np.arange(count) + ~(ends | at_goal)
+    rewards = arrays["rewards"].clip(-1 if args.reward == "sparse" else None, 0)
+    linked = states, successors, np.float32(arrays["actions"]), np.float32(rewards), ends
+    dataset = Dataset(linked, linked=True, scale_floor=0.05)
+    dataset.summary["origin"] = "regenerated" if "-regenerated-" in path.name else "official"
+    return dataset
+
+
+# ----- The agent: the method in a user's units, with our aids -------------------------------------
 
 
 def horizon_measure(k: Tensor, lam: Tensor, gamma: float, k_max: Tensor) -> tuple[Tensor, ...]:
@@ -526,35 +667,24 @@ def horizon_measure(k: Tensor, lam: Tensor, gamma: float, k_max: Tensor) -> tupl
     return *(weight * chance for weight in horizon_weights(k, lam, gamma, k_max)), chance
 
 
-class Units(NamedTuple):
-    """The networks work in standard units: a user's number is centre + scale × theirs."""
+class Scaler(nn.Module):
+    def __init__(self, centre: Tensor, scale: Tensor):
+        super().__init__()
+        self.centre = nn.Buffer(centre.clone(), persistent=False)
+        self.scale = nn.Buffer(scale.clone(), persistent=False)
 
-    observation_centre: Tensor
-    observation_scale: Tensor
-    action_centre: Tensor
-    action_scale: Tensor
-    stride: Tensor  # (S,) the typical size of a move, in standard units
-    binary: Tensor  # (S,) which observations take just two values
-    reward_scale: float  # the data's mean |r|
-    mean_reward: float  # in standard units
-    terminal_rate: float  # the share of transitions that enter a terminal state
-    layout: dict[str, Any] = {}  # the extras' notes: a chunk's length, the keys of a dict
-
-
-class Sine(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.sin(2 * x)
-
-
-class Float32Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-            return super().forward(x.float())
+    def forward(self, values: Tensor) -> Tensor:
+        return (values - self.centre) / self.scale
 
 
 class ScaledCritic(Critic):
-    mean: Tensor
-    scale: Tensor
+    """Q around the data's typical return: Adam would need many steps to walk an output to -1000."""
+
+    def __init__(self, settings: Hyperparameters, units: Units):
+        super().__init__(settings)
+        typical_return = 1 / (1 - settings.gamma * (1 - units.terminal_rate))
+        self.mean = nn.Buffer(torch.tensor(units.mean_reward * typical_return))
+        self.scale = nn.Buffer(torch.tensor(typical_return))
 
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
         return self.mean + 0.05 * self.scale * super().forward(observation, action)
@@ -563,7 +693,9 @@ class ScaledCritic(Critic):
 class OffsetFlow(Flow):
     """Predicts the end point, as (x1 - s) / stride: a small network cannot carry s through."""
 
-    stride: Tensor
+    def __init__(self, settings: Hyperparameters, stride: Tensor):
+        super().__init__(settings)
+        self.stride = nn.Buffer(stride.clone())
 
     def forward(self, x: Tensor, tau: Tensor, *given: Tensor) -> Tensor:
         return (super().forward(x, tau, *given) - x) / (1 - tau)
@@ -579,53 +711,41 @@ class OffsetFlow(Flow):
 class Agent(UHM):
     """`update`, `act`, `value` and `predict` all take and give numbers in the user's units."""
 
-    critic: ScaledCritic
-    reward_scale: Tensor
-    updates_made = 0
-
-    def __new__(cls, args: Any = None, units: Any = None, *_: Any, **__: Any) -> Self:
-        wanted = args and [args.hide_joints, args.landmarks, args.clip_futures, args.algo != "uhm"]
-        if args and (HAS_EXTRAS or any(wanted) or {args.chunk, args.heads} - {None, 1}):
-            cls = optional(".variants").agent_class(cls, args, units)  # a baseline, or in chunks
-        return super().__new__(cls)
-
-    def __init__(self, args: Args, units: Units, **parts: Any):
+    def __init__(self, args: Settings, units: Units, **parts: type):
+        if unknown(vars(args)) or units.layout:
+            extras("this agent").check_class(type(self), args, units)
         self.args, self.units = resolve(args), units
-        self.args.observation_dim = len(units.observation_centre)
-        self.args.action_dim = len(units.action_centre)
-        self.args.parts = " ".join(sorted(part.__name__ for part in parts.values()))
-        super().__init__(self.args, **parts)
+        self.parts = sorted(part.__name__ for part in [type(self), *parts.values()])
+        settings = copy.copy(args)
+        settings.observation_dim = len(units.observation_centre)
+        settings.action_dim = len(units.action_centre)
+        super().__init__(settings, **parts)
         self.final_k_max = int(self.measure.schedule(torch.tensor(1.0))[1])
 
     def build(self, actor: type) -> None:
-        args, units = self.args, self.units
-        self.critic = ScaledCritic(args)  # Adam would need many steps to walk an output to -1000.
-        typical_return = 1 / (1 - self.settings.gamma * (1 - units.terminal_rate))
-        self.critic.mean = nn.Buffer(torch.tensor(units.mean_reward * typical_return))
-        self.critic.scale = nn.Buffer(torch.tensor(typical_return))
-        self.actor = actor(args)
-        if args.algo not in ("td", "dtd"):
-            inputs = args.observation_dim + args.action_dim
-            self.reward = MLP(inputs, 1, args.reward_width, args.depth)
-            self.flow = OffsetFlow(args) if args.flow_output == "offset" else Flow(args)
-            self.flow.stride = nn.Buffer(units.stride.clone())
-        nets: list[Any] = [net for net in self.modules() if isinstance(net, MLP)]
-        for net in nets:
-            # bf16 would blur a position by as much as a step moves it, and round -150.4 to -150.
-            net.layers[0][0].__class__ = net.head.__class__ = Float32Linear
-            for layer in net.layers:
-                layer[2] = nn.GELU() if args.activation == "gelu" else nn.ReLU()
-            if args.activation == "sine" and net in (self.actor, *self.critic.twins):
-                for layer in net.layers:  # On normalised units, a sine tells similar states apart.
-                    layer[1] = nn.LayerNorm(net.head.in_features)
-                net.layers[0][2] = Sine()
-        self.rounded = nn.Buffer(units.binary & args.round_binary)
-        for name in [*Units._fields[:4], "reward_scale"]:  # copies that move with the weights
-            self.register_buffer(name, torch.as_tensor(getattr(units, name)), persistent=False)
+        self.observations = Scaler(self.units.observation_centre, self.units.observation_scale)
+        self.actions = Scaler(self.units.action_centre, self.units.action_scale)
+        self.rewards = Scaler(torch.tensor(0.0), torch.tensor(self.units.reward_scale))
+        self.rounded = nn.Buffer(self.units.binary & bool(self.args.round_binary))
+        self.seen = nn.Buffer(torch.zeros(2, len(self.rounded)))  # the ranges of s and r so far
+        self.critic: ScaledCritic = ScaledCritic(self.settings, self.units)
+        self.actor = actor(self.settings)
+        offset = lambda settings: OffsetFlow(settings, self.units.stride)  # noqa: E731
+        self.build_model(self.settings, offset if self.args.flow_output == "offset" else Flow)
+
+    def pools(self, data: Dataset) -> list[tuple[Tensor, float]]:
+        return [(data.goal_rows, self.args.goal_fraction)]  # A short run needs extra rare rows.
 
     def generate(self, x0: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
         x = super().generate(x0, state, action, n)
-        return torch.where(self.rounded, BIT * x.sign(), x)  # The critic never saw half a switch.
+        x = torch.where(self.rounded, BIT * x.sign(), x)  # The critic never saw half a switch.
+        if self.args.clip_futures:
+            x = torch.cat([x[:, :-1].clamp(*self.seen[:, :-1]), x[:, -1:]], dim=-1)
+        return x
+
+    def future_reward(self, batch: Batch, n: Tensor, s_e: Tensor, a_e: Tensor) -> Tensor:
+        reward = super().future_reward(batch, n, s_e, a_e)
+        return reward.clamp(*self.seen[:, -1]) if self.args.clip_futures else reward
 
     def frozen_q(self, observation: Tensor, action: Tensor) -> Tensor:
         return super().frozen_q(observation, action) / self.critic.scale
@@ -634,92 +754,75 @@ class Agent(UHM):
         device, in_bf16 = "cuda" if progress.is_cuda else "cpu", self.args.precision == "bf16"
         with torch.autocast(device, torch.bfloat16, in_bf16, cache_enabled=False):
             loss, metrics = super().losses(batch, noise, progress)
-        values = {name: metrics[name] * self.reward_scale for name in ("q_mean", "q_min", "q_max")}
-        return loss, metrics | values
+        for name in ("q_mean", "q_min", "q_max"):
+            metrics[name] = metrics[name] * self.rewards.scale
+        return loss, metrics
 
     def standardise(self, batch: Batch) -> Batch:
         batch = copy.copy(batch)
-        for name in ("observation", "next_observation", "action", "next_action"):
-            setattr(batch, name, self.standard(name.removeprefix("next_"), getattr(batch, name)))
-        batch.reward = batch.reward / self.reward_scale
+        batch.observation = self.observations(batch.observation)
+        batch.next_observation = self.observations(batch.next_observation)
+        batch.action = self.actions(batch.action)
+        batch.next_action = self.actions(batch.next_action)
+        batch.reward = self.rewards(batch.reward)
         return batch
 
-    def standard(self, kind: str, values: Tensor) -> Tensor:
-        return (values - getattr(self, f"{kind}_centre")) / getattr(self, f"{kind}_scale")
-
-    def update(self, batch: Batch, losses: Losses | None = None) -> Metrics:
+    def prepare(self, batch: Batch) -> Batch:
+        """What comes before the loss. State changes in place, since a CUDA graph holds on to it."""
         if self.args.decay_fraction:
-            self.updates_made = (self.updates_made or int(self.step)) + 1  # one wait, at first
-            if self.updates_made > self.args.total_steps <= self.step:
-                warnings.warn("past total_steps, the step size is 0", stacklevel=2)
             remaining = 1 - (self.step / self.args.total_steps).clamp(max=1)
             share = (remaining / self.args.decay_fraction).clamp(max=1) ** 2
             self.optimizer.param_groups[0]["lr"].copy_(self.args.learning_rate * share)
-        return super().update(self.standardise(batch), losses)
+        batch = self.standardise(batch)
+        seen = torch.cat([self.seen, torch.column_stack([batch.next_observation, batch.reward])])
+        self.seen.copy_(torch.stack(seen.aminmax(dim=0)))
+        return batch
 
-    def inputs(self, *arrays: Any) -> Iterator[Tensor]:
-        """A user's observations, and any actions, as checked rows in standard units."""
-        for kind, array in zip(["observation", "action"], arrays, strict=False):
-            rows = torch.from_numpy(np.array(array, np.float32, ndmin=2))
-            shape = len(np.atleast_2d(arrays[0])), getattr(self.args, f"{kind}_dim")
-            require(rows.shape == shape, f"{kind}s must have shape {shape}, not {np.shape(array)}")
-            require(rows.isfinite().all(), f"{kind}s hold NaN or infinity")
-            yield self.standard(kind, rows.to(self.step.device))
+    def update(self, batch: Batch, losses: Losses | None = None) -> Metrics:
+        return super().update(self.prepare(batch), losses)
 
-    def answer(self, kind: str, rows: Tensor, observations: Any) -> np.ndarray:
-        """In the user's units. A single observation gets a single answer."""
-        rows = getattr(self, f"{kind}_centre", 0) + getattr(self, f"{kind}_scale", 1) * rows
-        return rows.cpu().numpy()[0 if np.ndim(observations) == 1 else slice(None)]
-
-    @torch.no_grad()
     def act(self, observations: Any) -> np.ndarray:
-        """The actor's actions, (N, A)."""
-        actions = self.actor.act(*self.inputs(observations), self.critic)
-        return self.answer("action", actions, observations)
+        """The actor's actions, (N, A). A single observation gets a single action."""
+        rows = torch.from_numpy(np.array(observations, np.float32, ndmin=2))
+        size = self.settings.observation_dim
+        fits = rows.shape[1:] == (size,) and rows.isfinite().all()
+        require(fits, f"an observation must be {size} finite numbers; got {np.shape(observations)}")
+        actions = self.actor.act(self.observations(rows.to(self.step.device)), self.critic)
+        actions = (self.actions.centre + self.actions.scale * actions).numpy(force=True)
+        return actions[0] if np.ndim(observations) == 1 else actions
 
     def plan(self, observations: Any) -> np.ndarray:
-        """The actions to take in turn before the next look, (N, chunk, A)."""
-        return self.act(observations)[..., None, :]
+        return self.act(observations)[..., None, :]  # (N, chunk, A): actions to take in turn
 
-    @torch.no_grad()
     def value(self, observations: Any, actions: Any) -> np.ndarray:
-        """Q(s, a), (N,)."""
-        q = self.critic(*self.inputs(observations, actions)).mean(0)
-        return self.answer("reward", q, observations)
+        return extras("value").value(self, observations, actions)
 
-    def predict(self, observations: Any, actions: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each row, a sample of the observation n steps on, and whether it is terminal."""
-        k_max = self.final_k_max
-        require(n in range(1, k_max + 1), f"n must be an integer from 1 to {k_max}, not {n}")
-        observation, action = self.inputs(observations, actions)
-        state = nn.functional.pad(observation, (0, 1))
-        x1 = self.generate(torch.randn_like(state), state, action, torch.full_like(state[:, 0], n))
-        is_terminal = self.answer("flag", x1[:, -1], observations) > 0
-        return self.answer("observation", x1[:, :-1], observations), is_terminal
+    def predict(self, observations: Any, actions: Any, n: Any) -> tuple[np.ndarray, np.ndarray]:
+        return extras("predict").predict(self, observations, actions, n)
 
     def save(self, path: str | Path, **more: object) -> None:
-        """Write the settings, units and weights, for `load`."""
         saved = {"format_version": FORMAT_VERSION, "args": plain(vars(self.args))}
-        saved |= {"units": self.units._asdict(), "weights": self.state_dict()}
-        saved = tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), saved | more)
-        torch.save(saved, buffer := io.BytesIO())  # torch would garble a full disk's message.
-        write_whole(Path(path).expanduser(), buffer.getvalue())
+        saved |= {"parts": self.parts, "units": self.units._asdict(), "weights": self.state_dict()}
+        content = io.BytesIO()  # torch would garble a full disk's message.
+        torch.save(tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), saved | more), content)
+        write_whole(Path(path).expanduser(), content.getvalue())
+
+
+# ----- Checkpoints and the run's folder -----------------------------------------------------------
 
 
 def write_whole(path: Path, content: bytes) -> None:
     """Write to a private file, and move it into place only once it is on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    private = path.with_name(f".{path.name}.{os.urandom(8).hex()}.tmp")
-    try:
-        private.write_bytes(content)
-        with private.open("ab") as file:
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as private:
+        with open(Path(private, path.name), "wb") as file:
+            file.write(content)
+            file.flush()
             os.fsync(file.fileno())
-        private.replace(path)
-    finally:
-        private.unlink(missing_ok=True)
+        os.replace(file.name, path)
 
 
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
+def read_checkpoint(path: str | Path) -> Row:
     path = Path(path).expanduser()
     path = path / "checkpoint.pt" if path.is_dir() else path
     require(path.is_file(), f"there is no checkpoint at {path}")
@@ -728,184 +831,126 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
         version = saved["format_version"]
     except Exception as error:  # Which one torch raises depends on the damage.
         raise InputError(f"{path} is damaged, or not a uhm checkpoint") from error
-    require(version == FORMAT_VERSION, f"{path} has format {version}, so it needs a newer uhm")
-    return saved
+    return saved if version == FORMAT_VERSION else extras(f"format {version}").upgrade(saved)
 
 
-def load(path: str | Path, device: str = "cpu", **parts: Any) -> Agent:
-    """The agent in a checkpoint or a run's folder. Pass any actor or measure of your own again."""
+def load(path: str | Path, device: str = "cpu", **parts: type) -> Agent:
+    """The agent in a checkpoint or a run's folder. Pass any classes of your own again."""
     saved = read_checkpoint(path)
-    args = Settings()
-    vars(args).update(saved["args"], device=device)
-    agent = Agent(args, Units(**saved["units"]), **parts)
-    require(agent.args.parts == args.parts, f"{path} was trained with the parts [{args.parts}]")
+    if parts or saved["parts"] != ["Agent"] or unknown(saved["args"]):
+        return extras(str(path)).load(saved, device, **parts)
+    agent = Agent(Settings(**saved["args"] | {"device": device}), Units(**saved["units"]))
     agent.load_state_dict(saved["weights"])
     return agent
 
 
-# ----- Data ---------------------------------------------------------------------------------------
+def short_hash(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
 
 
-def column(arrays: Mapping, key: str) -> np.ndarray:
-    """As float32: (N, size) for observations and actions, and otherwise (N,)."""
-    require(key in arrays, f"the data has no '{key}'; its keys are {', '.join(arrays)}")
-    array = np.ascontiguousarray(arrays[key], np.float32)
-    require(np.isfinite([array.min(), array.max()]).all(), f"'{key}' has NaN or infinity")
-    is_vector = key.endswith(("observations", "actions"))
-    return array.reshape(len(array), -1) if is_vector else array.reshape(-1)
+class Run(contextlib.ExitStack):
+    """A run's folder. The checkpoint holds the log too, so the two cannot drift apart."""
+
+    def open(self, agent: Agent, data: Dataset, name: str, free: str = "", code: str = "") -> None:
+        """Lock it, and put back what it holds. `free` names settings that decide no result."""
+        ignored = f"{FREE_SETTINGS} {free}".split()
+        new = {key: x for key, x in plain(vars(agent.args)).items() if key not in ignored}
+        new |= {"device": agent.step.device.type, "parts": agent.parts}
+        new["data fingerprint"] = data.summary["fingerprint"]
+        code = short_hash([code, Path(__file__).read_text("utf-8")])  # An edit makes a new run.
+        agent.args.run_dir = str(agent.args.run_dir or f"runs/{name}-{short_hash([new, code])}")
+        self.agent, self.data, self.folder = agent, data, Path(agent.args.run_dir).expanduser()
+        try:  # The system holds the lock, so it goes with a killed process.
+            self.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False))
+        except filelock.Timeout as error:
+            raise InputError(f"another process is running in {self.folder}") from error
+        self.rng: Any = torch.cuda if agent.step.is_cuda else torch
+        self.state: Row = {"identity": new, "code": code, "log": [], "seconds": 0.0}
+        self.state |= {"sums": {}, "summed": 0}  # of the metrics since the log's last row
+        ours = {"checkpoint.pt", "config.json", "metrics.jsonl", "result.json"}
+        if ours & set(os.listdir(self.folder)):
+            saved = read_checkpoint(self.folder)
+            old = saved.get("run", {}).get("identity", {})
+            keys = [key for key in old | new if old.get(key) != new.get(key)]
+            changes = "; ".join(f"{key} was {old.get(key)}, not {new.get(key)}" for key in keys)
+            require(not keys, f"{self.folder} holds another run ({changes}); use another --run-dir")
+            agent.load_state_dict(saved["weights"])
+            agent.optimizer.load_state_dict(agent.optimizer.state_dict() | saved["optimizer"])
+            self.rng.set_rng_state(saved["rng"])
+            self.state = saved["run"]
+
+    def begin(self) -> None:
+        self.held: list[int] = []
+        self.save()
+        numbers = [n for n in signal.Signals if n.name in ("SIGINT", "SIGTERM", "SIGUSR2")]
+        with contextlib.suppress(ValueError):  # Only the main thread may set handlers.
+            self.handlers = {number: signal.signal(number, self.on_signal) for number in numbers}
+            for number, handler in self.handlers.items():
+                self.callback(signal.signal, number, handler or signal.SIG_DFL)
+        cpu = f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
+        about: Row = {"hardware": torch.cuda.get_device_name() if self.agent.step.is_cuda else cpu}
+        about["code"] = {"version": __version__, "hash": self.state["code"]}
+        about["versions"] = {package.name: package.version for package in distributions()}
+        self.write("config.json", vars(self.agent.args) | about)
+        self.timed_at, self.timed_step = time.monotonic(), int(self.agent.step)
+
+    def on_signal(self, number: Any, frame: Any) -> None:
+        """Ctrl-C, or a scheduler's signal, takes effect once the updates are saved."""
+        if not self.is_saved:
+            return self.held.append(number)
+        handler = self.handlers[number]  # A program's own, such as submitit's, runs as it would.
+        (handler if callable(handler) else signal.default_int_handler)(number, frame)
+
+    def add(self, metrics: Metrics) -> None:
+        self.is_saved = False
+        sums = self.state["sums"]  # They stay on the device, so nothing waits for it.
+        self.state["sums"] = {name: sums.get(name, 0) + metrics[name] for name in metrics}
+        self.state["summed"] += 1
+
+    def is_save_due(self, step: int) -> bool:
+        every = self.agent.args.checkpoint_every
+        is_time = step % every == 0 if every else time.monotonic() > self.saved_at + 180
+        return is_time or bool(self.held)
+
+    def means(self, step: int) -> Row:
+        row = {name: x.item() / self.state["summed"] for name, x in self.state["sums"].items()}
+        self.lap = max(time.monotonic() - self.timed_at, 1e-9)
+        return {"step": step, **row, "updates_per_second": (step - self.timed_step) / self.lap}
+
+    def log(self, row: Row) -> None:
+        self.state["log"].append(row)
+        self.state |= {"sums": {}, "summed": 0, "seconds": self.state["seconds"] + self.lap}
+        with (self.folder / "metrics.jsonl").open("a") as file:
+            print(json.dumps(row), file=file)
+        shown = [key for key in row if re.match("step|critic|q_mean|updates|success$|return", key)]
+        tqdm.write(", ".join(f"{key} {round(row[key], 3)}" for key in shown))
+        self.timed_at, self.timed_step = time.monotonic(), row["step"]
+
+    def save(self) -> None:
+        if not all(weight.isfinite().all() for weight in self.agent.parameters()):
+            raise FloatingPointError("the loss became non-finite; lower --learning-rate")
+        adam, rng = {"state": self.agent.optimizer.state_dict()["state"]}, self.rng.get_rng_state()
+        self.agent.save(self.folder / "checkpoint.pt", optimizer=adam, rng=rng, run=self.state)
+        lines = "".join(json.dumps(row) + "\n" for row in self.state["log"])
+        write_whole(self.folder / "metrics.jsonl", lines.encode())
+        self.is_saved, self.saved_at = True, time.monotonic()
+        while self.held:
+            self.on_signal(self.held.pop(0), None)
+
+    def write(self, name: str, content: Row) -> None:
+        content = content | {"data": self.data.summary, "format_version": FORMAT_VERSION}
+        write_whole(self.folder / name, json.dumps(plain(content), indent=2).encode())
+
+    def finish(self) -> None:
+        last = [row for row in self.state["log"] if "return" in row][-3:]
+        if not (self.folder / "result.json").exists():
+            self.save()
+            about = {"step": int(self.agent.step), "training_seconds": self.state["seconds"]}
+            self.write("result.json", mean_scores(last) | about | {"evaluations": len(last)})
+        print(f"score   {mean_scores(last)}, the mean of the last {len(last)} evaluations")
 
 
-def link_rows(arrays: Mapping) -> tuple[np.ndarray, ...]:
-    """Augmented states, each one's successor (or itself, if it has none), rewards and ends."""
-    observations, rewards = column(arrays, "observations"), column(arrays, "rewards")
-    count, size = observations.shape
-    enters = column(arrays, "terminals") != 0  # In D4RL's layout, this says that s' is terminal.
-    ends = enters | ("timeouts" in arrays and column(arrays, "timeouts") != 0)
-    at_goal = np.zeros_like(ends)
-    if "masks" in arrays:  # In OGBench's it only ends a trajectory, and a 0 here says s is a goal.
-        stops = column(arrays, "masks") == 0
-        at_goal, enters = stops & (rewards == 0), stops & (rewards != 0)  # The last pay, then stop.
-        ends |= enters
-    ends[-1] = True
-    # A trajectory's last s' gets a row after all others, if it is known or known to be terminal.
-    added, following = enters, observations
-    if "next_observations" in arrays:
-        added, following = ends, column(arrays, "next_observations")
-        ends[:-1] |= (following[:-1] != observations[1:]).any(1)  # a jump, flagged or not
-    following = following[added]
-    states = np.empty((count + len(following), size + 1), np.float32)
-    np.concatenate([observations, following], out=states[:, :-1])
-    states[:, -1] = FLAG * np.concatenate([at_goal, enters[added]])
-    successors = np.arange(len(states))
-    successors[:count][~ends & ~at_goal] += 1
-    successors[:count][added & ~at_goal] = np.arange(count, len(states))[~at_goal[added]]
-    return states, successors, rewards, ends
-
-
-def measure_units(data: "Dataset", moves: np.ndarray) -> Units:
-    states, next_rows = data.states.numpy(), data.successors.numpy()[moves]
-    centre, scale, stride = np.ones((3, states.shape[1]), np.float32)
-    binary = np.zeros(states.shape[1], bool)
-    for index, values in enumerate(states.T[:-1]):  # one at a time, to spare memory
-        here, there = values[moves].astype(np.float64), values[next_rows]
-        low, high = min(here.min(), there.min()), max(here.max(), there.max())
-        binary[index] = low < high and all(np.isin(x, [low, high]).all() for x in (here, there))
-        centre[index] = (low + high) / 2 if binary[index] else here.mean()
-        if binary[index]:
-            scale[index] = (high - low) / 2 / BIT
-        elif low < high:  # Spikes and idle sensors must not tower over the rest.
-            scale[index] = max(here.std(), (high - low) / 20, data.scale_floor)
-        move = np.std(there - here) / scale[index]
-        stride[index] = np.clip(2 * move, 0.02, max(1, move / 2))  # so that rare moves stand out
-    low, high = data.actions.numpy().min(0), data.actions.numpy().max(0)
-    rescaled = (low < -1) | (high > 1) | (high - low < data.least_action_span)
-    middle = np.where(rescaled, (low + high) / 2, 0)
-    reach = np.where(rescaled, np.maximum((high - low) / 2, 1e-9), 1)
-    rewards = data.rewards.numpy()[moves]
-    reward_scale = float(np.abs(rewards).mean(dtype=np.float64)) or 1.0
-    mean_reward = float(rewards.mean(dtype=np.float64)) / reward_scale
-    vectors = map(torch.tensor, (centre[:-1], scale[:-1], middle, reach, stride, binary))
-    terminal_rate = float((states[next_rows, -1] > 0).mean())
-    return Units._make([*vectors, reward_scale, mean_reward, terminal_rate, data.layout])
-
-
-class Dataset:
-    """Augmented states, each linked to the next. `arrays` is in D4RL's layout or OGBench's."""
-
-    def __init__(self, arrays: Mapping, *, origin: str = "arrays", scale_floor: float = 0.0):
-        keys = "observations actions rewards next_observations terminals timeouts masks"
-        if HAS_EXTRAS:  # They check the arrays, and know more layouts and names.
-            arrays = optional(".formats").flat_arrays(arrays)
-        elif unread := set(arrays) - set(keys.split()):
-            warnings.warn(f"without uhm_extras, the keys {unread} stay unread", stacklevel=2)
-        states, successors, rewards, ends = link_rows(arrays)
-        actions = column(arrays, "actions")
-        require(len(actions) == len(rewards) == len(ends), "the arrays differ in length")
-        digest = hashlib.sha256(f"{scale_floor:g}".encode())
-        for array in (states, successors, actions, rewards):
-            digest.update(array.data)
-        self.summary = {"origin": origin, "rows": len(ends), "fingerprint": digest.hexdigest()[:16]}
-        self.summary["terminal_rows"] = int(np.count_nonzero(states[:, -1]))
-        self.states, self.successors = torch.from_numpy(states), torch.from_numpy(successors)
-        self.actions, self.rewards, self.ends = map(torch.tensor, (actions, rewards, ends))
-        self.scale_floor, self.layout = scale_floor, arrays.get("layout", {})
-        self.least_action_span = 0.1 if "masks" in arrays else 1.8  # OGBench's are in [-1, 1].
-        self.index()
-
-    def index(self, goal_steps: int = 10) -> None:
-        """Measure the units, and find the rows to draw from."""
-        successors, terminal = self.successors.numpy(), self.states[:, -1].numpy() > 0
-        moves = np.flatnonzero(successors != np.arange(len(successors)))
-        require(len(moves), "the data holds no transition: no row has a next state")
-        self.units = measure_units(self, moves)
-        goals = np.flatnonzero(terminal[: len(self.actions)])  # They stay, to teach their 0.
-        self.rows = torch.from_numpy(np.concatenate([moves, goals]))
-        ahead = moves
-        for _ in range(goal_steps):
-            ahead = successors[ahead]
-        self.goal_rows = torch.from_numpy(moves[terminal[ahead]])
-        switches = (self.states[:, self.units.binary] == self.states[0, self.units.binary]).numpy()
-        flips = (switches != switches[successors]).any(1)
-        near_flips = flips | flips[successors] | np.roll(flips, 1)
-        self.flip_rows = torch.from_numpy(moves[near_flips[moves]])
-
-    def to(self, device: str) -> Self:
-        tensors = {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
-        vars(self).update({name: value.to(device) for name, value in tensors.items()})
-        return self
-
-    def batch(self, rows: Tensor) -> Batch:
-        next_rows = self.successors[rows]
-        here, there = self.states[rows], self.states[next_rows]
-        recorded = next_rows.clamp(max=len(self.actions) - 1)  # An added row has no action.
-        transition = here[:, :-1], self.actions[rows], self.rewards[rows], there[:, :-1]
-        batch = Batch(*transition, terminals=there[:, -1], next_actions=self.actions[recorded])
-        batch.has_next_action = next_rows == recorded
-        batch.absorbed = here[:, -1] > 0
-        vars(batch)["source"] = self, rows  # for a future that reads on along the trajectory
-        return batch
-
-    def sample(self, agent: Agent) -> Batch:
-        """A random batch. Rare moments decide a task, and a short run needs extra ones."""
-        args, device = agent.args, self.rows.device
-        rows = self.rows[torch.randint(len(self.rows), (args.batch_size,), device=device)]
-        shares = args.flip_fraction, args.goal_fraction
-        for pool, share in zip([self.flip_rows, self.goal_rows], shares, strict=True):
-            if len(pool) and share:
-                drawn = pool[torch.randint(len(pool), rows.shape, device=device)]
-                rows = torch.where(torch.rand(rows.shape, device=device) < share, drawn, rows)
-        return self.batch(rows)
-
-
-def make_env(env_id: str, task: int | None = None, **options: Any) -> Any:
-    """An OGBench task, or any other Gymnasium environment."""
-    gymnasium, _ = optional("gymnasium"), optional("ogbench")
-    if ogbench_defaults(env_id):
-        env_id = env_id.rsplit("-", 1)[0] + (f"-singletask-task{task}-v0" if task else "-v0")
-    try:
-        env = gymnasium.make(env_id, disable_env_checker=True, **options)
-    except (gymnasium.error.Error, ImportError) as error:
-        raise InputError(f"cannot make the environment {env_id}: {error}") from error
-    if env_id.startswith(("antmaze-", "antsoccer-")) and optional("mujoco").mj_version() >= 350:
-        env.unwrapped.model.geom_margin /= 2  # From 3.5 on, two margins add up. In the data, not.
-    return env
-
-
-def read_ogbench(path: Path, settings: Settings, env: Any) -> Dataset:
-    with np.load(path, allow_pickle=False) as file:
-        labels = {key: file[key] for key in ("qpos", "button_states") if key in file}
-        arrays = {key: file[key] for key in ("observations", "actions", "terminals")}
-    optional("ogbench.relabel_utils").relabel_dataset(settings.env_id, env, labels)
-    arrays["masks"] = labels["masks"]
-    arrays["rewards"] = labels["rewards"].clip(-1 if settings.reward == "sparse" else None, 0)
-    if settings.dataset_episodes:
-        rows = np.flatnonzero(arrays["terminals"])[: settings.dataset_episodes][-1] + 1
-        arrays = {key: array[:rows] for key, array in arrays.items()}
-    origin = "regenerated" if "-regenerated-" in path.name else "official"
-    return Dataset(arrays, origin=origin, scale_floor=0.05)
-
-
-# ----- Speed, evaluation and training -------------------------------------------------------------
+# ----- Speed, evaluation and the loop -------------------------------------------------------------
 
 
 def updates(update: Callable[..., Any], losses: Any, compile: bool, capture: bool) -> Iterator[Any]:
@@ -944,150 +989,108 @@ def attempt(speed_up: str) -> Iterator[None]:
         print(f"warning: training without {speed_up}: {error!r:.200}", file=sys.stderr)
 
 
+def play(agent: Agent, env: Any, episode: int) -> Row:
+    """An episode's return, and any success: at its last step, and at any step."""
+    entropy = np.random.SeedSequence([agent.args.seed, int(agent.step), episode])
+    seed = int(entropy.generate_state(1)[0])
+    np.random.seed(seed)  # Mazes use the global generator.
+    space = env.action_space  # OGBench builds one at each look.
+    space.seed(seed)
+    observation, _ = env.reset(seed=seed)
+    scores = {"return": 0.0}
+    plan: list[np.ndarray] = []
+    while True:
+        plan = plan or list(agent.plan(observation))
+        action = plan.pop(0).clip(space.low, space.high)
+        require(np.isfinite(action).all(), "the agent's action is not finite")
+        observation, reward, terminated, truncated, info = env.step(action)
+        scores["return"] += float(reward)
+        success = info.get("success", info.get("is_success"))
+        if success is not None or "success" in scores:
+            scores["success"] = float(bool(success))
+            scores["success_ever"] = max(scores["success"], scores.get("success_ever", 0))
+        if terminated or truncated:
+            return scores
+
+
+def mean_scores(rows: list[Row]) -> dict[str, float]:
+    keys = [key for key in ("success", "success_ever", "return") if any(key in r for r in rows)]
+    return {key: float(np.mean([row.get(key, 0) for row in rows])) for key in keys}
+
+
 def evaluate(agent: Agent, env: Any, episodes: int) -> dict[str, float]:
-    """The mean return, and any rate of success: at the last step, and at any step."""
-    total, successes, space = 0.0, [], env.action_space  # OGBench builds one at each look.
-    for episode in range(episodes):
-        entropy = np.random.SeedSequence([agent.args.seed, int(agent.step), episode])
-        np.random.seed(seed := int(entropy.generate_state(1)[0]))  # Mazes use the global one.
-        space.seed(seed)
-        (observation, _), done, flags = env.reset(seed=seed), False, []
-        plan: list[np.ndarray] = []
-        while not done:
-            plan = plan or list(agent.plan(observation))
-            action = plan.pop(0).clip(space.low, space.high)
-            require(np.isfinite(action).all(), "the agent's action is not finite")
-            observation, reward, terminated, truncated, info = env.step(action)
-            total, done = total + float(reward), terminated or truncated
-            flags.append(info.get("success", info.get("is_success")))
-        successes.append(flags)
-    scores = {"return": total / episodes, "episodes": episodes}
-    if any(flag is not None for flags in successes for flag in flags):
-        scores["success"] = sum(bool(flags[-1]) for flags in successes) / episodes
-        if not agent.args.task:  # On OGBench, only the last step counts.
-            scores["success_ever"] = sum(map(any, successes)) / episodes
-    return scores
+    return mean_scores([play(agent, env, k) for k in range(episodes)]) | {"episodes": episodes}
 
 
-class Run(contextlib.ExitStack):
-    """A run and its folder. The checkpoint holds the log too, so the two cannot drift apart."""
-
-    def open(self, args: Args, data: Any, env: Any = None, **parts: type) -> None:
-        self.args = resolve(args)
-        env_id, task, device = self.args.env_id or "", self.args.task, self.args.device
-        require(data is not None or args.dataset or task, "give an OGBench --env-id, or --dataset")
-        self.env = (env or env_id) and self.enter_context(env() if env else make_env(env_id, task))
-        self.dataset = data if isinstance(data, Dataset) else self.read_data(data)
-        self.state: dict[str, Any] = {"data": self.dataset.summary, "log": []}
-        name = f"{env_id or 'own-data'}-task{task or 0}-seed{args.seed}"
-        self.folder = Path(args.run_dir or f"runs/{name}").expanduser()
-        self.checkpoint, self.args.run_dir = self.folder / "checkpoint.pt", str(self.folder)
-        self.rng = torch.random if device == "cpu" else torch.cuda
-        self.enter_context(torch.cuda.device(-1 if device == "cpu" else device))
-        torch.manual_seed(self.args.seed)
-        self.agent = Agent(self.args, self.dataset.units, **parts)
-        if self.checkpoint.exists():
-            self.restore(read_checkpoint(self.checkpoint), parts)
-        self.step = int(self.agent.step)
-
-    def read_data(self, arrays: Any) -> Dataset:
-        if arrays is not None:
-            return Dataset(arrays)
-        if self.args.dataset is not None:
-            with np.load(path := Path(self.args.dataset).expanduser(), allow_pickle=False) as file:
-                return Dataset(file, origin=f"file {path.name}")
-        path = Path(self.args.dataset_dir, f"{self.args.env_id}-v0.npz").expanduser()
-        if not path.exists():
-            optional("ogbench").download_datasets([path.stem], str(path.parent))
-        return read_ogbench(path, self.args, self.env)
-
-    def check_same_run(self, settings: dict[str, Any], data: dict[str, Any]) -> None:
-        is_same = settings.items() <= plain(vars(self.agent.args)).items()
-        require(is_same and data == self.state["data"], f"{self.folder} holds another run")
-
-    def restore(self, saved: dict[str, Any], parts: dict[str, type]) -> None:
-        require("run" in saved, f"{self.checkpoint} holds no run; use another --run-dir")
-        self.check_same_run(saved["args"], saved["run"]["data"])
-        self.agent = Agent(self.args, Units(**saved["units"]), **parts)
-        self.agent.load_state_dict(saved["weights"])
-        optimizer = self.agent.optimizer
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]["state"]})
-        self.rng.set_rng_state(saved["rng"])
-        self.state = saved["run"]
-
-    def save(self) -> None:
-        self.check_finite()
-        optimizer, rng = self.agent.optimizer.state_dict(), self.rng.get_rng_state()
-        self.agent.save(self.checkpoint, optimizer=optimizer, rng=rng, run=self.state)
-        lines = "".join(json.dumps(row) + "\n" for row in self.state["log"])
-        write_whole(self.folder / "metrics.jsonl", lines.encode())
-        self.saved_at = time.monotonic()
-
-    def check_finite(self) -> None:
-        if not all(weight.isfinite().all() for weight in self.agent.parameters()):
-            problem = f"the loss became non-finite by update {self.step}; lower --learning-rate"
-            raise FloatingPointError(f"{problem}. The last good checkpoint is {self.checkpoint}")
-
-    def record(self, metrics: Metrics) -> None:
-        """Log, evaluate and save, as far as these are due after an update."""
-        self.step += 1
-        episodes, is_last = self.episodes_at(self.step), self.step == self.args.total_steps
-        if is_last or episodes or self.step % self.args.log_every == 0:
-            self.check_finite()
-            self.report({"step": self.step} | {k: x.item() for k, x in metrics.items()}, episodes)
-        every = self.args.checkpoint_every
-        is_due = self.step % every == 0 if every else time.monotonic() > self.saved_at + 180
-        if is_last or is_due:
-            self.save()
-
-    def episodes_at(self, step: int) -> int:
-        """The last three evaluations make the score. The others only draw the curve."""
-        steps = range(self.args.eval_every, self.args.total_steps, self.args.eval_every)
-        if not self.env or (step not in steps and step < self.args.total_steps):
-            return 0
-        return min(self.args.eval_episodes, 10) if step in steps[:-2] else self.args.eval_episodes
-
-    def report(self, row: dict[str, Any], episodes: int) -> None:
-        if episodes:  # For one observation, a CPU is quicker than the way to a GPU and back.
-            row |= evaluate(copy.deepcopy(self.agent).cpu(), self.env, episodes)
-        self.state["log"].append(row)
-        with (self.folder / "metrics.jsonl").open("a") as file:
-            print(json.dumps(row), file=file)
-        shown = ["step", "critic_loss", "q_mean", "updates_per_second", "success", "return"]
-        print(", ".join(f"{key} {round(row[key], 3)}" for key in shown if key in row), flush=True)
-
-    def finish(self) -> dict[str, Any]:
-        last = [row for row in self.state["log"] if "return" in row][-3:]
-        keys = [key for key in ("success", "success_ever", "return") if last and key in last[0]]
-        score = {key: float(np.mean([row.get(key, 0) for row in last])) for key in keys}
-        summary = ", ".join(f"{key} {value:.4g}" for key, value in score.items()) or "not evaluated"
-        print(f"score   {summary} (the mean of the last {len(last)} evaluations)")
-        return score | {"evaluations": len(last)}
-
-
-def train(args: Args, dataset: Any = None, **options: Any) -> Agent:
-    """Train an agent, or continue the run in its folder. docs/runs.md lists the options."""
-    wanted = [args.track, args.time_limit, args.holdout_episodes, options.get("callback")]
-    wanted += [args.dataset_episodes, args.reward] if args.dataset or dataset else []
-    with optional(".runs").FullRun() if HAS_EXTRAS or any(wanted) else Run() as run:
-        run.open(args, dataset, **options)
-        agent, settings, data = run.agent, run.args, run.dataset.to(run.args.device)
-        if run.step < settings.total_steps:
+def fit(run: Run, env: Any, evaluate: Any = evaluate, on_row: Any = lambda row: None) -> None:
+    """The training loop. What is due comes before the update, so that a stop can interrupt it."""
+    agent, args, data = run.agent, run.agent.args, run.data.to(run.agent.args.device)
+    start, total = int(agent.step), args.total_steps
+    print(f"data    {data.summary['origin']}; {data.summary['rows']:,} rows\nfolder  {run.folder}")
+    print(f"method  {args.preset} preset, alpha {args.alpha}, gamma {args.gamma}, beta {args.beta}")
+    print(f"updates {total:,} on {args.device}, {start:,} done", flush=True)
+    if (run.folder / "result.json").exists():
+        return run.finish()
+    every = args.eval_every or math.ceil(total / 10)
+    evaluations = [*range(every, total, every), total] if env and args.eval_episodes else []
+    update = lambda losses: agent.update(data.sample(agent), losses)  # noqa: E731
+    compile = args.compile and total >= 20_000  # It takes a minute.
+    results = updates(update, agent.losses, compile, capture=agent.step.is_cuda)
+    run.begin()
+    for step in tqdm(range(start, total + 1), mininterval=1, disable=None):
+        if step in evaluations or run.is_save_due(step):
             run.save()
-            compile = settings.compile and settings.total_steps >= 20_000  # It takes a minute.
-            update = lambda losses: agent.update(data.sample(agent), losses)  # noqa: E731
-            results = updates(update, agent.losses, compile, capture=agent.step.is_cuda)
-            while run.step < settings.total_steps:
-                run.record(next(results))
-        run.finish()
+        if run.state["summed"] and (step % args.log_every == 0 or step in [*evaluations, total]):
+            row = run.means(step)
+            if step in evaluations:  # The last three make the score. The others draw the curve.
+                episodes = min(args.eval_episodes, 10**9 if step in evaluations[-3:] else 10)
+                row |= evaluate(copy.deepcopy(agent).cpu(), env, episodes)  # quicker than on a GPU
+            on_row(row)
+            run.log(row)
+        if step < total:
+            run.add(next(results))
+    run.finish()
+
+
+def train(args: Settings, dataset: Any = None, **options: Any) -> Agent:
+    """Train an agent, or continue the run in its folder. docs/runs.md lists the options."""
+    if unknown(vars(args)) or dataset is not None or options or not args.task:
+        return extras("a run on other data or flags than OGBench's").train(args, dataset, **options)
+    saved = Path(args.run_dir or "", "checkpoint.pt").expanduser()
+    if args.run_dir and saved.exists() and "began_in" in read_checkpoint(saved).get("run", {}):
+        return extras("an older run").train(args)
+    gpu = torch.cuda.device(-1 if args.device == "cpu" else args.device)
+    with gpu, make_env(str(args.env_id), args.task) as env, Run() as run:
+        data = read_ogbench(ogbench_file(args), args, env)
+        torch.manual_seed(args.seed)
+        agent = Agent(args, data.units)
+        run.open(agent, data, f"{args.env_id}-task{args.task}-uhm-seed{args.seed}")
+        fit(run, env)
     return agent
 
 
+def parse(words: list[str], *more: Any) -> Settings:
+    """A command's settings. It is read twice, since three flags decide the others' defaults."""
+    import tyro
+
+    def choose(env_id: str | None = None, preset: str = "cpu", device: str | None = None) -> Row:
+        return vars(Args(env_id, preset=preset, device=device))
+
+    defaults, _ = tyro.cli(choose, args=words, return_unknown_args=True, add_help=False)
+    groups = {}
+    for topic in (Job, Method, Aids, *more):
+        own = {name: x for name, x in defaults.items() if name in topic.__dataclass_fields__}
+        groups[topic.__name__.lower()] = topic(**own)
+    flat = [tyro.conf.OmitArgPrefixes]
+    groups, rest = tyro.cli(dict, args=words, default=groups, return_unknown_args=True, config=flat)
+    require(not (rest and more), f"{' '.join(rest)} is not understood; --help-all lists the flags")
+    given = {name: x for group in groups.values() for name, x in vars(group).items()}
+    return extras(rest[0]).parse(words) if rest else Args(**given)
+
+
 def main() -> None:
-    if "--version" in sys.argv:
-        return print(f"uhm {__version__}")
     try:
-        train(optional("tyro").cli(Args))
+        train(parse(sys.argv[1:]))
     except KeyboardInterrupt:
         print("Stopped. Run the same command again to continue.", file=sys.stderr)
         sys.exit(130)

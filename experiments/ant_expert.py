@@ -1,21 +1,21 @@
 """Train the ant that regenerates antmaze data: SAC, paid for running in a commanded direction.
 
 pip install stable-baselines3 .
-python experiments/ant_expert.py uhm_extras/ant.npz
+python experiments/ant_expert.py uhm_extras/data/ant.npz
 """
 
 import sys
 from typing import Any
 
 import gymnasium
+import mujoco
 import numpy as np
 import torch
 from ogbench.online_locomotion.wrappers import GymXYWrapper
 from stable_baselines3 import SAC
 from stable_baselines3.common.env_util import make_vec_env
 
-from uhm import optional
-from uhm_extras.ant import senses
+from uhm_extras.data.ant import senses
 
 STEPS = 400_000  # as many as OGBench's expert had
 
@@ -24,7 +24,7 @@ def commanded_ant() -> Any:
     """OGBench's task for its own expert, with the contacts of the MuJoCo that made its data."""
     env: Any = GymXYWrapper(gymnasium.make("online-ant-v0"))
     model, data = env.unwrapped.model, env.unwrapped.data
-    if optional("mujoco").mj_version() >= 350:
+    if mujoco.mj_version() >= 350:
         model.geom_margin /= 2
 
     def sense(observation: np.ndarray) -> np.ndarray:

@@ -25,13 +25,14 @@ if __name__ == "__main__":
     sys.path.insert(0, str(ROOT))
 
 import uhm  # noqa: E402
-from uhm_extras import machine  # noqa: E402
+from experiments.speed import hardware  # noqa: E402
+from uhm_extras.processes import usable_cores  # noqa: E402
 
 HAS_GPU = torch.cuda.is_available()
 SECONDS = 280  # for the checks, which run side by side, and again for the timing, which runs alone
 
 
-def quietly_trained(args: uhm.Args, arrays: dict[str, np.ndarray]) -> uhm.Agent:
+def quietly_trained(args: uhm.Settings, arrays: dict[str, np.ndarray]) -> uhm.Agent:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         args.run_dir = folder
         return uhm.train(args, arrays)
@@ -88,7 +89,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("gpu-report.md"))
     out = parser.parse_args().out
     tests = ["-m", "pytest", "-q", "--tb=short", "test_uhm.py"]
-    tests += ["tests/test_together.py", "tests/test_cuda.py"]
+    tests += ["tests/runs/test_together.py"]
     timing = ["experiments/speed.py", "--algos", "uhm"]
     call = "from experiments import gpu_check; gpu_check.{}()".format
     if HAS_GPU:  # Each algorithm compiles for a minute, so they go side by side.
@@ -104,12 +105,12 @@ def main() -> None:
     if importlib.util.find_spec("ogbench"):
         checks["Pendulum"], skipped = ["-c", call("swing_up")], []
 
-    with ThreadPoolExecutor(machine.usable_cores()) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         results = list(pool.map(section, checks, checks.values()))
     results.append(section("Timing", timing))
-    hardware = machine.hardware("cuda") if HAS_GPU else "NO GPU: the reduced form, on a CPU"
-    code = f"uhm {uhm.__version__} ({machine.commit()}), torch {torch.__version__}"
-    parts = [f"# GPU check\n\n{hardware}; {code}.\n", *(text for _, text in results), *skipped]
+    machine = hardware("cuda") if HAS_GPU else "NO GPU: the reduced form, on a CPU"
+    code = f"uhm {uhm.__version__}, torch {torch.__version__}"
+    parts = [f"# GPU check\n\n{machine}; {code}.\n", *(text for _, text in results), *skipped]
     out.write_text(report := "\n".join(parts), encoding="utf-8")
     print(f"{report}\nwrote {out}")
     sys.exit(not all(passed for passed, _ in results))

@@ -27,7 +27,10 @@ if __name__ == "__main__":
     sys.path.insert(0, str(ROOT))
 
 import uhm  # noqa: E402
-from uhm_extras import pictures, tables  # noqa: E402
+from uhm_extras.reports import (
+    pictures,  # noqa: E402
+    tables,  # noqa: E402
+)
 
 RESULTS, PAGE = ROOT / "experiments" / "results", ROOT / "docs" / "results.md"
 SCORES = RESULTS / "scores.csv"
@@ -44,7 +47,7 @@ def keep_logs(run: Path, name: str) -> None:
     uhm.require(not (RESULTS / name).exists(), f"{RESULTS / name} exists; delete it to replace it")
     config = json.loads((run / "config.json").read_bytes())
     config |= {"run_dir": name, "dataset": config["dataset"] and Path(config["dataset"]).name}
-    config["dataset_dir"] = uhm.Args.dataset_dir
+    config["dataset_dir"] = uhm.Settings.dataset_dir
     config["versions"] = {key: config["versions"][key] for key in PACKAGES}
     (RESULTS / name).mkdir(parents=True)
     (RESULTS / name / "config.json").write_text(json.dumps(config, indent=2) + "\n")
@@ -80,7 +83,7 @@ def export_agent(run: Path, path: Path) -> None:
     Once the step size has decayed, the EMA networks are the online ones, and are stored as those.
     """
     saved = uhm.read_checkpoint(run)
-    saved["args"] |= {"run_dir": None, "dataset": None, "dataset_dir": uhm.Args.dataset_dir}
+    saved["args"] |= {"run_dir": None, "dataset": None, "dataset_dir": uhm.Settings.dataset_dir}
     weights = saved["weights"]
     for name, tensor in weights.items():
         if torch.allclose(tensor, online := weights[name.removeprefix("ema.")], rtol=0, atol=1e-5):

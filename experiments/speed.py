@@ -12,7 +12,6 @@ import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +23,10 @@ if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import uhm
-from uhm_extras import cuda, formats, machine, tables, together
+from uhm_extras.agents import make_agent
+from uhm_extras.data import formats
+from uhm_extras.reports import tables
+from uhm_extras.runs import together
 
 Call = Callable[[], Any]
 
@@ -46,21 +48,18 @@ class Way(NamedTuple):
     precision: Any
     compile: bool = False
     capture: bool = False
-    batched: bool = False  # the twin critics; with TF32, on CUDA in bf16
     members: int = 1
 
     def __str__(self) -> str:
         parts = [f"{'compiled' if self.compile else 'eager'} {self.precision}"]
-        parts += ["CUDA graph"] * self.capture + ["batched twins"] * self.batched
+        parts += ["CUDA graph"] * self.capture
         return ", ".join(parts + [f"each of {self.members} together"] * (self.members > 1))
 
 
-def updater(args: uhm.Args, dataset: uhm.Dataset, way: Way) -> Call:
+def updater(args: uhm.Settings, dataset: uhm.Dataset, way: Way) -> Call:
     """The trainer's own update, past its compilation and capture."""
-    args = replace(args, precision=way.precision)
-    agent, *others = [uhm.Agent(args, dataset.units) for _ in range(way.members)]
-    if way.batched:
-        cuda.batch_twins(agent)  # A stack takes its loss from the first member.
+    args = uhm.Args(**vars(args) | {"precision": way.precision})
+    agent, *others = [make_agent(args, dataset.units) for _ in range(way.members)]
 
     def update(losses: Any) -> Any:
         return agent.update(dataset.sample(agent), losses)
@@ -69,9 +68,8 @@ def updater(args: uhm.Args, dataset: uhm.Dataset, way: Way) -> Call:
     if others:
         stack = together.Stack(members=[agent, *others])
         results = stack.updates([dataset] * way.members, way.compile, way.capture)
-    with cuda.tf32(way.batched and way.capture and way.precision == "bf16"):  # The graph keeps it.
-        for _ in range(5):
-            next(results)
+    for _ in range(5):
+        next(results)
     return functools.partial(next, results)
 
 
@@ -100,8 +98,14 @@ def square_products(device: str, precision: str | None) -> dict[Any, Call]:
     return {2 * len(x) ** 3: functools.partial(torch.mm, x, x, out=x.clone()) for x in matrices}
 
 
-def counted_flops(args: uhm.Args, dataset: uhm.Dataset) -> int:
-    agent = uhm.Agent(args, dataset.units)
+def hardware(device: str) -> str:
+    if device != "cpu":
+        return torch.cuda.get_device_name(device)
+    return f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
+
+
+def counted_flops(args: uhm.Settings, dataset: uhm.Dataset) -> int:
+    agent = make_agent(args, dataset.units)
     with FlopCounterMode(display=False) as counter:
         agent.update(dataset.sample(agent))
     return counter.get_total_flops()
@@ -109,15 +113,15 @@ def counted_flops(args: uhm.Args, dataset: uhm.Dataset) -> int:
 
 def compare_paths(options: argparse.Namespace) -> None:
     # The puzzle's name gives the settings of an OGBench run. No simulator is made.
-    args = uhm.resolve(uhm.Args("puzzle-3x3-play", device=options.device, preset=options.preset))
+    args = uhm.Args("puzzle-3x3-play", device=options.device, preset=options.preset)
     device, fast, compile = args.device, args.precision, not options.no_compile
     on_gpu = device != "cpu"
-    ways = [Way("fp32"), Way(fast), Way(fast, compile, on_gpu), Way(fast, compile, on_gpu, True)]
-    ways.append(Way(fast, compile, on_gpu, batched=on_gpu, members=options.together))
+    ways = [Way("fp32"), Way(fast), Way(fast, compile, on_gpu)]
+    ways.append(Way(fast, compile, on_gpu, members=options.together))
     dataset = uhm.Dataset(synthetic_arrays(100_000)).to(device)
     products, rate, timings = square_products(device, fast), 0.0, []
     for algo in options.algos:
-        settings = replace(args, algo=algo)
+        settings = uhm.Args(**vars(args) | {"algo": algo})
         updates = {way: updater(settings, dataset, way) for way in dict.fromkeys(ways)}
         times = seconds_per_call(updates | products, device, options.seconds)
         rate = max(rate, *(flops / times[flops] for flops in products))
@@ -128,12 +132,12 @@ def compare_paths(options: argparse.Namespace) -> None:
     for algo, name, flops, seconds, eager in timings:
         figures = [f"{x:.2f}" for x in (flops / 1e9, 1e3 * seconds, eager / seconds)]
         rows.append([algo, name, *figures, f"{flops / rate / seconds:.0%}"])
-    about = f"{args.preset} preset, {machine.hardware(device)}, torch {torch.__version__}"
+    about = f"{args.preset} preset, {hardware(device)}, torch {torch.__version__}"
     print(f"{about}; {fast} products: {rate / 1e9:.0f} GFLOP/s\n\n{tables.markdown(rows)}")
 
 
 def compare_sizes(options: argparse.Namespace) -> None:
-    args = uhm.resolve(uhm.Args(device=options.device, preset=options.preset))
+    args = uhm.Args(device=options.device, preset=options.preset)
     updates, loading = {}, {}
     for count in options.rows:
         with tempfile.TemporaryDirectory() as folder:
@@ -145,7 +149,7 @@ def compare_sizes(options: argparse.Namespace) -> None:
             dataset = uhm.Dataset(formats.read_file(path))
             seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
-        kept = sum(value.nbytes for value in vars(dataset).values() if torch.is_tensor(value))
+        kept = sum(value.nbytes for value in dataset.buffers())
         loading[count] = [f"{seconds:.1f}", f"{kept / 1e6:.0f}", f"{peak / kept:.2f}"]
         way = Way(args.precision, capture=args.device != "cpu")
         updates[count] = updater(args, dataset.to(args.device), way)

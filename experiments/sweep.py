@@ -5,6 +5,6 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    from uhm_extras.sweep import main
+    from uhm_extras.commands.sweep import main
 
     main()

@@ -10,7 +10,7 @@ import pytest
 
 from test_uhm import ROOT, episodes
 from uhm import Dataset
-from uhm_extras import formats
+from uhm_extras.data import formats
 
 posix = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 

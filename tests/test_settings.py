@@ -1,15 +1,15 @@
-import ast
+import itertools
 import math
 import os
+import re
+import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from pickle import dumps, loads
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-import tyro
 
 import uhm
 from test_uhm import (
@@ -20,7 +20,7 @@ from test_uhm import (
     slow,
 )
 from uhm import Args, Dataset, InputError
-from uhm_extras import checks, folders
+from uhm_extras.settings import OGBENCH
 
 
 @pytest.mark.parametrize(
@@ -29,15 +29,15 @@ from uhm_extras import checks, folders
     + [("puzzle-3x3-play-singletask-task2-v0", 2), ("puzzle-3x3-play-v0.npz", 4)],
 )
 def test_every_spelling_names_the_same_dataset(env_id, task):
-    args = uhm.resolve(Args(env_id=env_id))
+    args = Args(env_id=env_id)
     assert (args.env_id, args.task) == ("puzzle-3x3-play", task)
 
 
 def test_explicit_settings_beat_presets_even_at_zero():
     zeros = {"alpha": 0, "lambda_final": 0, "policy_noise": 0, "goal_fraction": 0, "gamma": 0}
-    args = uhm.resolve(Args(env_id="cube-triple-play", preset="cpu", **zeros))
+    args = Args(env_id="cube-triple-play", preset="cpu", **zeros)
     assert {key: getattr(args, key) for key in zeros} == zeros
-    paper = uhm.resolve(Args(env_id="cube-triple-play", preset="paper", seed=np.int64(3)))
+    paper = Args(env_id="cube-triple-play", preset="paper", seed=np.int64(3))
     assert (paper.total_steps, paper.width, paper.depth, paper.lambda_final, paper.seed) == (
         10**6,
         512,
@@ -57,23 +57,25 @@ def test_explicit_settings_beat_presets_even_at_zero():
         ({"env_id": "powderworld-easy-play"}, "discrete actions"),
         ({"env_id": "scene-play-singletask-task1-v0", "task": 2}, "contradicts"),
         ({"env_id": None}, "give --env-id"),
-        ({"task": 0}, "--task must be from 1 to 5"),
-        ({"gamma": 1}, "--gamma must be"),
-        ({"beta": math.nan}, "--beta must be"),
-        ({"tail_mass": 0}, "--tail-mass must be"),
-        ({"total_steps": 1e3}, "--total-steps must be an integer"),
-        ({"log_every": 0}, "--log-every must be at least 1"),
-        ({"gamma": "0.9"}, "--gamma must be a number"),
-        ({"chunk": 0}, "--chunk must be at least 1"),
+        ({"task": 0}, "--task is 0, and must be one of"),
+        ({"gamma": 1}, "--gamma is .*, and must be"),
+        ({"beta": math.nan}, "--beta is .*, and must be"),
+        ({"tail_mass": 0}, "--tail-mass is .*, and must be"),
+        ({"total_steps": 1e3}, "--total-steps is 1000.0, and must be of type int"),
+        ({"log_every": 0}, "--log-every is 0, .* from 1 to"),
+        ({"gamma": "0.9"}, "--gamma is '0.9', and must be of type float"),
+        ({"chunk": 0}, "--chunk is 0, .* from 1 to"),
         ({"env_id": "Pendulum-v1", "dataset": "a.npz", "task": 2}, "--task needs an OGBench"),
         ({"dataset": "mine.npz", "reward": "sparse"}, "--reward relabels OGBench's data"),
-        ({"algo": "UHM"}, "--algo must be one of"),
-        ({"device": "cuda:99"}, "cuda:99 is not available"),
+        ({"algo": "UHM"}, "--algo is 'UHM', and must be one of"),
+        ({"device": "cuda:99"}, "--device must be one of"),
+        ({"lambda_final": 0.99999999}, "from 0 to 0.999999"),
+        ({"gama": 0.9}, "no setting gama; the nearest is gamma"),
     ],
 )
 def test_bad_settings_are_refused_before_any_work(settings, message):
     with (
-        mock.patch("uhm_extras.envs.make_env", side_effect=AssertionError),
+        mock.patch("uhm_extras.data.regenerate.write_dataset", side_effect=AssertionError),
         pytest.raises(InputError, match=message),
     ):
         uhm.train(Args(**{"env_id": "scene-play"} | settings))
@@ -86,8 +88,7 @@ def test_default_tasks_are_ogbenchs():
 
     uhm.make_env("pointmaze-medium-navigate")
     assert all(
-        name.rsplit("-", 1)[0] + "-singletask-task5-v0" in gymnasium.registry
-        for name in checks.OGBENCH
+        name.rsplit("-", 1)[0] + "-singletask-task5-v0" in gymnasium.registry for name in OGBENCH
     )
     for name in [
         "antsoccer-arena-navigate",
@@ -96,43 +97,51 @@ def test_default_tasks_are_ogbenchs():
         "puzzle-4x4-play",
     ]:
         env = uhm.make_env(name.rsplit("-", 1)[0] + "-singletask-v0")
-        assert uhm.resolve(Args(env_id=name)).task == env.unwrapped._reward_task_id
+        assert Args(env_id=name).task == env.unwrapped._reward_task_id
 
 
 def test_only_ogbench_is_oversampled_by_default():
-    for env_id, shares in [("scene-play", (0.03, 0)), ("Pendulum-v1", (0, 0)), (None, (0, 0))]:
-        settings = uhm.resolve(Args(env_id, preset="cpu"))
-        assert (settings.goal_fraction, settings.flip_fraction) == shares
+    for env_id, share in [("scene-play", 0.03), ("Pendulum-v1", 0), (None, 0)]:
+        assert Args(env_id).goal_fraction == share
 
 
-@pytest.mark.parametrize("passed", [lambda args: args, replace, lambda x: loads(dumps(x))])
-def test_a_recipe_replaces_beta_only_if_it_was_left_alone(passed):
-    def beta(*flags):
-        args = tyro.cli(Args, args=["--env-id", "pointmaze-medium-navigate", *flags])
-        return uhm.resolve(uhm.resolve(passed(args))).beta
+@pytest.mark.parametrize("preset", ["cpu", "paper", "chunked"])
+def test_the_command_line_and_python_give_the_same_settings(preset):
+    for env_id in ["puzzle-3x3-play-singletask-task2-v0", "humanoidmaze-giant-stitch", "Ant-v5"]:
+        words = ["--env-id", env_id, "--preset", preset]
+        assert uhm.parse(words) == Args(env_id, preset=preset)
+        given = uhm.parse([*words, "--gamma", "0.99", "--algo", "td", "--no-terminal-flag"])
+        assert given == Args(env_id, preset=preset, gamma=0.99, algo="td", terminal_flag=False)
 
-    assert beta("--preset", "cpu") == 1
-    assert beta("--preset", "cpu", "--beta", "0.3") == beta("--preset", "paper") == 0.3
+
+def test_a_lone_copy_gives_each_name_the_checkouts_settings_or_refuses_it(monkeypatch):
+    requests = list(itertools.product(OGBENCH, ["cpu", "paper"]))
+    expected = {request: Args(request[0], preset=request[1]) for request in requests}
+    monkeypatch.setitem(sys.modules, "uhm_extras", None)
+    for name, preset in requests:
+        if re.match("human|antsoccer|antmaze-giant|cube-(tri|quad)|puzzle-4x[56]", name):
+            with pytest.raises(InputError, match=f"{name} needs uhm_extras"):
+                Args(name, preset=preset)
+        else:
+            assert Args(name, preset=preset) == expected[name, preset]
 
 
 def test_another_benchmarks_maze_gets_no_recipe_of_ogbenchs():
-    other, none = (vars(uhm.resolve(Args(name, preset="cpu"))) for name in ("antmaze-umaze", None))
+    other, none = (vars(Args(name, preset="cpu")) for name in ("antmaze-umaze", None))
     assert other | {"env_id": None} == none
 
 
-def test_on_cuda_the_default_is_the_paper_preset_except_where_it_did_not_learn(monkeypatch):
+def test_cuda_changes_only_the_device_and_the_precision(monkeypatch):
+    on_a_cpu = Args("cube-single-play", device="cpu")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    assert uhm.resolve(Args("cube-single-play")).preset == "paper"
-    assert uhm.resolve(Args("puzzle-3x3-play")).preset == "cpu"
-    assert uhm.resolve(Args("puzzle-3x3-play", preset="paper")).width == 512
-    assert folders.first_release_args(Args("puzzle-3x3-play")).preset == "paper"
+    assert Args("cube-single-play") == replace(on_a_cpu, device="cuda", precision="bf16")
 
 
 def test_on_the_small_puzzle_each_preset_has_its_own_gamma_and_alpha():
     def column(env_id, **settings):
-        resolved = uhm.resolve(Args(env_id, **settings))
+        resolved = Args(env_id, **settings)
         return resolved.gamma, resolved.alpha
 
     assert column("puzzle-3x3-play", preset="cpu") == (0.999, 0.08)
@@ -159,30 +168,36 @@ def test_chance_events_in_own_data_are_drawn_as_often_as_they_happen():
 
 
 @dataclass
-class MyArgs(Args):
+class MySettings(uhm.Settings):
     temperature: float = 1.0
-    notes: Path | None = None
 
 
-def test_a_subclass_of_args_keeps_its_fields_and_they_tell_runs_apart():
-    def train(kind, **own):
-        return uhm.train(kind(**TINY, total_steps=2, **own), episodes()).args
+def test_settings_of_ones_own_are_kept_and_tell_runs_apart():
+    def train(temperature, **more):
+        args = MySettings(**vars(Args(**TINY, total_steps=2, **more)), temperature=temperature)
+        args.notes = Path("a")
+        return uhm.train(args, episodes()).args
 
-    plain, default, hot = train(Args), train(MyArgs), train(MyArgs, temperature=2, notes=Path("a"))
-    assert plain.run_dir == default.run_dir != hot.run_dir
-    assert (hot.temperature, hot.notes) == (2, Path("a"))
+    cool, hot = train(1), train(2)
+    assert cool.run_dir != hot.run_dir and (hot.temperature, hot.notes) == (2, Path("a"))
     assert uhm.load(hot.run_dir).args.temperature == 2
     with pytest.raises(InputError, match="temperature was 2, not 3"):
-        train(MyArgs, temperature=3, notes=Path("a"), run_dir=hot.run_dir)
+        train(3, run_dir=hot.run_dir)
 
 
-def test_the_extras_use_only_public_names():
-    used = set()
-    for path in (ROOT / "uhm_extras").glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module == "uhm":
-                used |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "uhm":
-                used.add(node.attr)
-    assert used - set(uhm.__all__) == {"__file__", "__version__"}
-    assert all(hasattr(uhm, name) for name in uhm.__all__)
+def test_a_flag_of_the_extras_counts_also_when_it_is_assigned():
+    args = Args(**TINY, total_steps=1)
+    args.algo = "td"
+    assert "flow" not in uhm.train(args, episodes()).ema
+    with pytest.raises(InputError, match="need the class TD, not Agent: use .*make_agent"):
+        uhm.Agent(args, Dataset(episodes()).units)
+
+
+def test_imports_run_one_way_and_no_class_is_made_or_swapped_at_run_time():
+    layers = ["data", "agents", "runs", "reports", "commands"]
+    for path in [ROOT / "uhm.py", *(ROOT / "uhm_extras").rglob("*.py")]:
+        source = path.read_text(encoding="utf-8")
+        assert not re.search(r"__new__|__class__ =|\btype\(\w+, |import_module\(.uhm", source)
+        if path.parent.name in layers:
+            used = set(re.findall(r"from uhm_extras\.(\w+)", source))
+            assert not used & set(layers[layers.index(path.parent.name) + 1 :]), path

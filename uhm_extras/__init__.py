@@ -1,1 +1,4 @@
-"""Everything that uhm.py can train without. Each module has one job, and uses only uhm.__all__."""
+"""Everything that uhm.py can train without. It hands over to `api`.
+
+Imports run one way: data, agents, runs, reports, commands.
+"""

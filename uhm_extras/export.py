@@ -9,7 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from uhm import Agent, optional, require, write_whole
+from uhm import Agent, require, write_whole
+from uhm_extras.agents.queries import undo
+from uhm_extras.optional import optional
 
 
 class Policy(nn.Module):
@@ -21,17 +23,13 @@ class Policy(nn.Module):
     def __init__(self, agent: Agent):
         super().__init__()
         agent = copy.deepcopy(agent).cpu().requires_grad_(False)
-        self.actor, self.units, self.chunk = agent.actor, agent.units, agent.args.chunk
+        self.actor, self.observations, self.actions = agent.actor, agent.observations, agent.actions
+        self.chunk = agent.units.layout.get("chunk", 1)
         self.critic = agent.critic  # An actor with several heads asks it which to follow.
-        for module in self.modules():
-            if isinstance(module, nn.Linear):
-                module.__class__ = nn.Linear  # without the guard against training's bf16
 
     def forward(self, *parts: Tensor) -> Tensor:
-        units, observations = self.units, torch.cat([part.flatten(1) for part in parts], dim=1)
-        observations = (observations - units.observation_centre) / units.observation_scale
-        actions = self.actor.act(observations, self.critic)
-        actions = units.action_centre + units.action_scale * actions
+        observations = self.observations(torch.cat([part.flatten(1) for part in parts], dim=1))
+        actions = undo(self.actions, self.actor.act(observations, self.critic))
         return actions.unflatten(1, (self.chunk, -1)) if self.chunk > 1 else actions
 
 
@@ -39,7 +37,7 @@ def export(agent: Agent, path: str | Path) -> None:
     """Write the policy for float32 inputs and any batch size. The path's ending picks the kind."""
     path = Path(path).expanduser()
     require(path.suffix in (".pt2", ".onnx"), f"{path} must end in .pt2 or .onnx")
-    shapes = agent.units.layout.get("keys", {"observations": [agent.args.observation_dim]})
+    shapes = agent.units.layout.get("keys", {"observations": [agent.settings.observation_dim]})
     example = tuple(torch.zeros(2, *shape) for shape in shapes.values())
     rows = {0: torch.export.Dim("rows")}
     program = torch.export.export(

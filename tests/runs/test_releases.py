@@ -1,0 +1,94 @@
+"""What earlier releases stored opens whole. Their own code gave the answers in answers.json."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import uhm
+from helpers import flags_for, read_log
+from test_uhm import ROOT, command, slow
+from uhm import Args, InputError
+from uhm_extras.commands import sweep
+from uhm_extras.reports import tables
+
+# Each run was stopped on its way, with these settings and its own.
+SETTINGS = {"device": "cpu", "precision": "fp32", "width": 8, "reward_width": 8, "depth": 2}
+SETTINGS |= {"batch_size": 32, "total_steps": 40, "log_every": 10, "checkpoint_every": 15}
+FIRST = {"dataset": "data.npz"}
+SECOND = {"dataset": "flat.npz", "eval_episodes": 0}
+RUNS = {
+    "0.1/runs/own-data-uhm-seed0-da8ba98c": FIRST,
+    "0.1/runs/own-data-uhm-seed1-b78764d2": FIRST | {"preset": "paper", "seed": 1},
+    "0.1/runs/own-data-td-seed0-07326e24": FIRST | {"algo": "td"},
+    "0.1/runs/own-data-dtd-seed0-e01901ab": FIRST | {"algo": "dtd"},
+    "0.1/runs/own-data-mbtd-seed0-6c228531": FIRST | {"algo": "mbtd"},
+    "0.1/runs/own-data-ghm-seed0-2473e2fc": FIRST | {"algo": "ghm"},
+    "0.2/landmarks": {"env_id": "cube-single-play", "preset": "chunked", "dataset": "arm.npz"},
+    "0.2/keyed": SECOND | {"dataset": "keyed.npz"},
+    "0.2/clipped": SECOND | {"clip_futures": True},
+    "0.2/pending": SECOND | {"env_id": "Pendulum-v1", "eval_episodes": 1, "eval_every": 10},
+}
+
+
+def unpack(run):
+    """The run's folder, its release's answers, and the observations that those are about."""
+    release, folder = run.split("/", 1)
+    shutil.copytree(ROOT / f"tests/release-{release}", ".", dirs_exist_ok=True)
+    answers = json.loads(Path("answers.json").read_bytes())[Path(folder).name]
+    data = RUNS[run]["dataset"].replace("keyed", "flat")
+    return folder, answers, np.load(data)["observations"][:4]
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_an_old_agent_gives_the_answers_that_it_gave(run):
+    folder, answers, observations = unpack(run)
+    uhm.load(folder).save("again.pt")
+    for agent in map(uhm.load, [folder, "again.pt"]):
+        plans = agent.plan(observations)
+        np.testing.assert_allclose(plans, answers["plan"], atol=1e-5)
+        actions = plans.reshape(4, -1)
+        np.testing.assert_allclose(agent.value(observations, actions), answers["value"], rtol=1e-5)
+        if "predict" in answers:
+            torch.manual_seed(0)
+            futures = np.nan_to_num(agent.predict(observations, actions, 2)[0])
+            np.testing.assert_allclose(futures, answers["predict"], atol=1e-4)
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_half_finished_run_that_is_named_ends_as_it_would_have(run):
+    folder, answers, observations = unpack(run)
+    for _ in range(2):  # The second time finds it finished.
+        agent = uhm.train(Args(**SETTINGS | RUNS[run], run_dir=folder))
+        values = agent.value(observations, np.reshape(answers["plan"], (4, -1)))
+        np.testing.assert_allclose(values, answers["final value"], rtol=1e-4)
+    log = read_log(folder)
+    assert [row["step"] for row in log] == [10, 20, 30, 40]
+    returns = [row["return"] for row in log if "return" in row]
+    np.testing.assert_allclose(returns, answers.get("returns", []), rtol=1e-3)
+
+
+def test_an_old_run_refuses_other_settings_and_is_not_found_by_its_hash():
+    folder, *_ = unpack("0.1/runs/own-data-uhm-seed0-da8ba98c")
+    with pytest.raises(InputError, match=r"beta was 0\.3, not 0\.5"):
+        uhm.train(Args(**SETTINGS | FIRST, run_dir=folder, beta=0.5))
+    new = uhm.train(Args(**SETTINGS | FIRST)).args
+    assert new.run_dir != folder and uhm.load(folder).step == 15
+
+
+@slow
+def test_an_old_sweep_does_only_what_is_missing():
+    unpack("0.1/runs/own-data-uhm-seed0-da8ba98c")
+    words = ["--envs", "Pendulum-v1", "--seeds", "0", "1", "--"]
+    words += flags_for(**SETTINGS | FIRST, eval_episodes=1)
+    done = command(*words, script=ROOT / "experiments/sweep.py")
+    assert done.returncode == 0 and "2 jobs, 1 to do" in done.stdout, done.stdout + done.stderr
+    assert "15 done" in Path("runs/sweep/uhm/Pendulum-v1-seed1/output.log").read_text()
+    (group,), _ = tables.group_runs(tables.read_runs(Path("runs/sweep"))[0])
+    assert list(group.seeds) == [0, 1] and len(os.listdir("runs/sweep/uhm")) == 2
+    jobs = sweep.expand(sweep.Sweep(["Pendulum-v1"], seeds=[0, 1]), words[6:])
+    assert all(job.is_done() for job in jobs)

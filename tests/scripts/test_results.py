@@ -1,0 +1,97 @@
+import csv
+import re
+
+import numpy as np
+import pytest
+
+import uhm
+from experiments import publish
+from uhm_extras.reports import tables
+from uhm_extras.settings import completed
+
+
+def test_results_page_matches_the_committed_logs():
+    runs, notes = tables.read_runs(publish.RESULTS)
+    assert runs and not notes
+    page = publish.PAGE.read_text(encoding="utf-8")
+    assert publish.rebuilt_page(page, runs) == page
+    assert publish.unreported(page, runs) == []
+
+
+def compact(table):
+    return re.sub("-{3,}", "---", re.sub(" +", " ", table))
+
+
+def made_up_run(name, score, **settings):
+    config = vars(completed(uhm.Args("scene-play", device="cpu", run_dir=name, **settings)))
+    return tables.Run(
+        config | {"data": {"origin": "official", "rows": 1000}}, score, {1: score}, "success"
+    )
+
+
+RUNS = [
+    made_up_run("td-1", 10, algo="td", seed=1, width=8),
+    made_up_run("uhm-1", 20, seed=1, width=8, beta=1.0),
+    made_up_run("uhm-2", 50, seed=2, width=8, beta=1.0),
+    made_up_run("ghm-1", 0, algo="ghm", seed=1),
+]
+
+
+def test_blocks_show_each_seed_of_the_runs_that_they_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(publish, "SCORES", tmp_path / "scores.csv")
+    rows = [publish.score_row(run, run.config["run_dir"]) for run in RUNS]
+    with publish.SCORES.open("w") as file:
+        csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in rows)])
+    page = publish.rebuilt_page("a\n<!-- scores: uhm-* td-* -->\nstale\n<!-- end -->\nb", RUNS)
+    assert compact(page).splitlines()[2:] == [
+        "| run | seeds | each run | mean |",
+        "|---|---|---|---|",
+        "| uhm, beta=1.0 | 1 2 | 20.0, 50.0 | 35.0 |",
+        "| td | 1 | 10.0 | 10.0 |",
+        "",
+        "All rows: scene-play, task 2, cpu preset, width=8, official, 1,000 rows, 50 episodes.",
+        "<!-- end -->",
+        "b",
+    ]
+    page = publish.rebuilt_page("<!-- table: uhm-* -->\n<!-- end -->", RUNS)
+    assert "| official, 1,000 rows | 2 | 1 2 | 20.0, 50.0 | 35.0 | 43 |" in compact(page)
+
+
+def test_a_run_that_is_only_drawn_counts_as_unreported(tmp_path):
+    page = "<!-- table: uhm-* td-1 -->\n<!-- end -->\n<!-- all.png: * -->\n<!-- end -->"
+    assert publish.unreported(page, RUNS) == ["ghm-1"]
+    assert "![Learning curves](all.png)" in publish.rebuilt_page(page, RUNS, tmp_path)
+    assert (tmp_path / "all.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_block_that_names_no_run_is_refused():
+    with pytest.raises(uhm.InputError, match=r"runs dtd-\*, and there are none"):
+        publish.rebuilt_page("<!-- table: td-* dtd-* -->\n<!-- end -->", RUNS)
+
+
+@pytest.mark.slow
+def test_committed_agent_still_loads_and_solves_the_puzzle():
+    path = publish.RESULTS / "puzzle-3x3-play.pt"
+    agent = uhm.load(path)
+    assert path.stat().st_size < 5e6 and (agent.args.task, agent.args.seed) == (4, 0)
+    # Episodes are chaotic, so another processor draws a new sample. Chance would solve none.
+    assert uhm.evaluate(agent, uhm.make_env("puzzle-3x3-play", 4), 12)["success"] >= 0.75
+
+
+@pytest.mark.slow
+def test_committed_chunked_agent_still_loads_and_solves_the_scene():
+    path = publish.RESULTS / "scene-play.pt"
+    agent = uhm.load(path)
+    assert path.stat().st_size < 2e6 and (agent.args.chunk, agent.args.task) == (5, 2)
+    assert uhm.evaluate(agent, uhm.make_env("scene-play", 2), 12)["success"] >= 0.75
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("env_id", "task"), [("cube-double-play", 2), ("puzzle-4x4-play", 4)])
+def test_committed_agents_of_the_hard_tasks_load_and_beat_standing_still(env_id, task):
+    path = publish.RESULTS / f"{env_id}.pt"
+    agent, env = uhm.load(path), uhm.make_env(env_id, task)
+    assert path.stat().st_size < 2e6 and (agent.args.env_id, agent.args.task) == (env_id, task)
+    env.reset(seed=0)
+    standing_still = env.step(np.zeros(5))[1] * env.spec.max_episode_steps
+    assert uhm.evaluate(agent, env, 12)["return"] > 0.85 * standing_still

@@ -1,0 +1,69 @@
+"""uhm.Agent with our extensions, each of which a setting or the data turns on."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uhm import Actor, Agent, Dataset, Settings, Units, require
+from uhm_extras.agents import joints, landmarks
+from uhm_extras.agents.heads import Heads
+from uhm_extras.agents.queries import vectors
+from uhm_extras.settings import AllSettings, completed
+
+
+class Extended(Agent):
+    """With chunks, `value` and `predict` take whole ones, (N, chunk, A), and n counts chunks."""
+
+    args: AllSettings
+
+    def __init__(self, args: Settings, units: Units, **parts: type):
+        args, length = completed(args), units.layout.get("chunk", 1)
+        problem = f"the agent plans {args.chunk} actions, and the data's rows hold {length}"
+        require(args.chunk == length, f"{problem}: see uhm_extras.chunks.chunked")
+        gamma = units.layout.get("gamma", args.gamma)
+        require(gamma == args.gamma, f"the chunks have gamma {gamma}, not {args.gamma}")
+        if args.hide_joints:
+            units = joints.hidden(units, args.env_id or "")
+        super().__init__(args, units, **parts)
+        self.flips: tuple[Tensor, Tensor] | None = None  # some data's rows, and those near a flip
+
+    def build(self, actor: type) -> None:
+        self.settings.gamma **= self.args.chunk
+        self.measure = type(self.measure)(self.settings)
+        if self.args.heads > 1:
+            require(actor is Actor, "--heads replaces the actor, so it cannot go with your own")
+            actor = Heads
+        if self.args.landmarks:
+            landmarks.check(self.args.env_id or "", actor)
+        super().build(actor)
+        if self.args.landmarks:
+            for net in (self.actor, *self.critic.twins):
+                landmarks.add(net, self.args.env_id or "", self.units)
+
+    def pools(self, data: Dataset) -> list[tuple[Tensor, float]]:
+        if not self.args.flip_fraction:
+            return super().pools(data)
+        if self.flips is None or self.flips[0] is not data.rows:
+            self.flips = data.rows, rows_near_flips(data)
+        return [(self.flips[1], self.args.flip_fraction), *super().pools(data)]
+
+    def plan(self, observations: Any) -> np.ndarray:
+        actions = super().act(vectors(observations, self.units))
+        return actions.reshape(*actions.shape[:-1], self.args.chunk, -1)
+
+    def act(self, observations: Any) -> np.ndarray:
+        if self.args.chunk > 1:
+            problem = "act gives only the first action of a chunk, which scores worse"
+            warnings.warn(f"{problem}: use `for action in agent.plan(observation)`", stacklevel=2)
+        return self.plan(observations)[..., 0, :]
+
+
+def rows_near_flips(data: Dataset) -> Tensor:
+    switches = data.states[:, data.units.binary]
+    flips = (switches != switches[data.successors]).any(1)
+    is_near = flips | flips[data.successors] | torch.roll(flips, 1)
+    moves = data.rows[data.successors[data.rows] != data.rows]
+    return moves[is_near[moves]]

@@ -1,0 +1,1 @@
+"""uhm-eval and uhm-sweep."""

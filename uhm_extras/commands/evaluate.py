@@ -1,0 +1,107 @@
+"""The command behind `python eval.py` and `uhm-eval`."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import tyro
+
+import uhm
+from uhm import require
+from uhm_extras import export
+from uhm_extras.reports import pictures, tables
+from uhm_extras.runs import envs
+from uhm_extras.settings import AllSettings, completed
+
+
+@dataclass
+class Options:
+    """Evaluate, picture or export a saved agent, or tabulate a folder of runs."""
+
+    path: tyro.conf.Positional[Path]  # a run's folder, a checkpoint file, or a folder of runs
+    episodes: int | None = None  # None: as in training, or no score if a file is asked for
+    device: str = "cpu"  # cpu, cuda or cuda:N
+    env_id: str | None = None  # a Gymnasium environment, for an agent trained without one
+    video: Path | None = None  # write one episode here, as .gif or .mp4
+    futures: Path | None = None  # on a maze, draw the model's sampled futures beside real ones
+    errors: Path | None = None  # draw the model's error against n
+    format: Literal["markdown", "csv", "latex"] = "markdown"  # of the table
+    by_task: bool = False  # give each task its own row in the table
+    curves: Path | None = None  # draw the runs' learning curves
+    export: Path | None = None  # write the policy here, as .pt2 or .onnx
+    time_limit: int | None = None  # steps in an episode (None: as in training)
+
+
+def environment_settings(options: Options, agent: uhm.Agent) -> AllSettings:
+    settings = completed(agent.args)
+    settings.time_limit = options.time_limit or settings.time_limit
+    if options.env_id:
+        named = uhm.Args(options.env_id)
+        if named.env_id != settings.env_id or "-task" in options.env_id:
+            settings.env_id, settings.task = named.env_id, named.task
+        return settings
+    name = settings.env_id or ""
+    require(name, f"{options.path} was trained without a simulator; name one with --env-id")
+    # A file must not choose what code runs.
+    require(":" not in name, f"{name} imports a module; if you trust it, repeat it with --env-id")
+    return settings
+
+
+def show_agent(options: Options) -> None:
+    for flag, count in [("episodes", options.episodes), ("time-limit", options.time_limit)]:
+        require(count is None or count > 0, f"--{flag} must be at least 1")
+    if options.video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        os.environ.setdefault("MUJOCO_GL", "egl")  # MuJoCo reads this when it is imported.
+    agent = uhm.load(options.path, options.device)
+    drawings = {pictures.video: options.video, pictures.futures: options.futures}
+    drawings[pictures.errors] = options.errors
+    if options.export:
+        export.export(agent, options.export)
+        print(f"wrote {options.export}")
+        if not (options.episodes or any(drawings.values())):
+            return
+
+    settings = environment_settings(options, agent)
+    rendering = {"render_mode": "rgb_array"} if options.video and not settings.task else {}
+    with envs.open_env(settings, None, **rendering) as env:
+        envs.check_fit(env, agent.units)
+        for draw, path in drawings.items():
+            if path:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                draw(agent, env, path)
+                print(f"wrote {path}")
+        if options.episodes or not any(drawings.values()):
+            episodes = options.episodes or agent.args.eval_episodes or 50
+            scores = uhm.evaluate(agent, env, episodes)
+            rates = [f"{key} {scores[key]:.1%}, " for key in scores if key.startswith("success")]
+            about = f"{envs.name_of(env)} after {int(agent.step):,} updates, {episodes} episodes"
+            print(f"{about}: {''.join(rates)}return {scores['return']:.1f}")
+
+
+def show_runs(options: Options) -> None:
+    runs, notes = tables.read_runs(options.path)
+    groups, gaps = tables.group_runs(runs, options.by_task)
+    for note in notes + gaps:
+        print(note, file=sys.stderr)
+    require(groups, f"there is no finished, evaluated run in {options.path}")
+    print(tables.table(groups, options.format))
+    if options.curves:
+        pictures.curves(groups, options.curves)
+
+
+def main() -> None:
+    options = tyro.cli(Options)
+    try:
+        is_agent = not options.path.is_dir() or (options.path / "checkpoint.pt").exists()
+        if is_agent and not options.curves:
+            show_agent(options)
+        else:
+            files = options.video, options.futures, options.errors, options.export
+            require(not any(files), "pictures, videos and exports need one agent")
+            show_runs(options)
+    except (uhm.InputError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

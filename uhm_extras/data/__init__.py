@@ -1,0 +1,1 @@
+"""From files, arrays and simulators to a uhm.Dataset."""

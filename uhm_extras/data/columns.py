@@ -1,0 +1,178 @@
+"""Find which of a user's keys plays which role, and read each as checked rows of numbers."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from uhm import InputError, require
+from uhm_extras.data import dicts
+
+# For each role, its usual names. Letter case and a plural's "s" do not matter.
+NAMES = {
+    "observations": "observation obs state",
+    "next_observations": "next_observation next_obs next_state obs_next observations_next "
+    "obs2 new_obs",
+    "actions": "action act",
+    "rewards": "reward rew",
+    "terminals": "terminal terminated termination",
+    "timeouts": "timeout time_out truncated truncation timelimit.truncated",
+    "dones": "done dones_float",
+    "masks": "mask not_done",
+    "valids": "valid",
+    "episodes": "episode episode_id episode_index episode_idx episode_number episode_num ep_id "
+    "traj_id trajectory_id",
+    "starts": "episode_start is_first",
+    "last_states": "is_terminal",
+}
+ROLES = {name + s: role for role in NAMES for name in NAMES[role].split() for s in ("", "s")}
+OBSERVATIONS = ("observations", "next_observations")
+VECTORS = (*OBSERVATIONS, "actions")
+BY_POSITION = "their places"  # stands for the key of episodes that were given one by one
+LARGEST = 1e15  # Squares of larger numbers overflow float32 on their way through a network.
+
+
+@dataclass
+class Columns:
+    """Arrays by role, with what is known of where they came from."""
+
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    keys: dict[str, str] = field(default_factory=dict)  # the user's key for each role
+    unread: list[str] = field(default_factory=list)
+    shapes: dicts.Shapes = field(default_factory=dict)  # of dict observations
+
+
+def warn(message: str) -> None:
+    warnings.warn_explicit(message, UserWarning, "data", 0)  # A line of our source would not help.
+
+
+def role_of(key: object) -> str | None:
+    return ROLES.get(str(key).strip().lower())
+
+
+def check_virtual_parts(key: str, value: Any) -> None:
+    """HDF5 reads the missing parts of a virtual dataset as zeros, without a word."""
+    for part in value.virtual_sources() if getattr(value, "is_virtual", False) else []:
+        places = Path(value.file.filename).parent / part.file_name, Path(part.file_name)
+        problem = f"'{key}' is made of {part.file_name}, which is missing"
+        require(any(place.exists() for place in places), problem)
+
+
+def entry(source: Mapping[str, Any], key: str) -> Any:
+    """What a key holds: an array, or a dict of them."""
+    try:
+        value = source[key]
+        if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
+            steps = [dicts.leaves(step) for step in value]
+            value = {name: [step[name] for step in steps] for name in steps[0]}
+        if value is None or isinstance(value, Mapping):
+            return value
+        check_virtual_parts(key, value)
+        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        return array.astype(np.float64) if array.dtype == object else array
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InputError(f"'{key}' does not hold plain numbers: {error}") from error
+
+
+def read_columns(source: Mapping[str, Any], check: bool = True) -> Columns:
+    """The arrays that have a role. Each is checked and narrowed before the next is read."""
+    columns = Columns()
+    has_other_state = False
+    # Beside `obs`, robomimic and others keep the simulator's own `states`, so those come last.
+    for key in sorted(source, key=lambda key: len(str(key)) * ("state" in str(key).lower())):
+        role = role_of(key)
+        array = entry(source, key) if role else None
+        follows_other_state = "state" in str(key).lower() and has_other_state
+        if role is None or array is None or follows_other_state:
+            columns.unread.append(str(key))
+            continue
+        if isinstance(array, Mapping):
+            require(role in OBSERVATIONS, f"'{key}' must be an array, not a dict")
+            shapes, images = dicts.shapes_of(array)
+            columns.shapes = columns.shapes or shapes
+            columns.unread += [f"{key}/{name} (an image, or no rows of numbers)" for name in images]
+            array = np.atleast_2d(dicts.joined(array, columns.shapes))
+        first = columns.arrays.get(role)
+        is_other_state = first is not None and (columns.shapes or first.size != array.size)
+        if is_other_state and "state" in key.lower():
+            columns.unread.append(key)
+            has_other_state = True
+            continue
+        array = checked(role, key, array) if check else array
+        if first is None:
+            columns.arrays[role], columns.keys[role] = array, key
+        else:
+            problem = f"'{columns.keys[role]}' and '{key}' both hold the {role}, and they disagree"
+            require(np.array_equal(first.ravel(), array.ravel()), problem)
+    for role in ("observations", "actions", "rewards"):
+        names = ", ".join(map(str, source))
+        require(role in columns.arrays, f"the data has no '{role}'; its keys are {names}")
+    return columns
+
+
+def checked(role: str, key: str, array: np.ndarray) -> np.ndarray:
+    """Vectors as float32 (N, size), rewards as float32 (N,), and flags as booleans."""
+    shape = array.shape
+    require(shape and all(shape), f"'{key}' is empty, or not an array: its shape is {shape}")
+    problem = "each row must be a flat vector, and images are not supported"
+    require(len(shape) < 3, f"'{key}' has shape {shape}: {problem}")
+    is_flat = role in VECTORS or array.size == len(array)
+    require(is_flat, f"'{key}' must hold one number a row, but its shape is {shape}")
+    if role == "episodes":  # These may be text, or too large for float32.
+        return array.ravel()
+    kind = array.dtype
+    require(kind.kind in "biuf", f"'{key}' does not hold plain numbers: its type is {kind}")
+    array = array.reshape(len(array), -1)
+    if not max(-float(array.min()), float(array.max())) < LARGEST:
+        row, index = np.argwhere(~(np.abs(array.astype(np.float64)) < LARGEST))[0]
+        value = array[row, index]
+        is_finite = abs(float(value)) < float(np.finfo(np.float32).max)
+        fault = f"{value:g}, which is too large to be real," if is_finite else None
+        raise InputError(f"'{key}' has {fault or 'NaN or infinity'} in row {row}")
+    if role in VECTORS or role == "rewards":
+        check_outliers(role, key, array)
+    if role == "observations":
+        check_rounding(key, array)
+    if role in VECTORS:
+        return array.astype(np.float32, copy=False)
+    return array[:, 0].astype(np.float32) if role == "rewards" else array[:, 0] != 0
+
+
+def check_outliers(role: str, key: str, array: np.ndarray) -> None:
+    """A stray value, such as a sentinel, would set the scale of its whole column."""
+    sample = np.sort(array[:: len(array) // 5000 + 1].astype(np.float64), axis=0)
+    margin = -(-len(sample) // 200)
+    if len(sample) < 20:
+        return
+    low, high = sample[margin], sample[-1 - margin]
+    room = 20 * np.maximum(high - low, 1)
+    if role != "actions":  # Rare events are often real here, so only a far larger one is suspect.
+        room = np.where(high > low, 1000 * (high - low), np.inf)
+    if np.all(array.min(0) >= low - room) and np.all(array.max(0) <= high + room):
+        return
+    strays = np.argwhere((array < low - room) | (array > high + room))
+    row, index = strays[0]
+    usual = f"99% of that column is from {low[index]:.3g} to {high[index]:.3g}"
+    message = f"'{key}' has {array[row, index]:g} in row {row}, where {usual}"
+    is_stray_action = role == "actions" and len(set(strays[:, 0])) <= 3
+    require(not is_stray_action, f"{message}; correct it, or leave the row out")
+    warn(f"{message}. Values like it ({len(strays)} in all) will set the column's scale")
+
+
+def check_rounding(key: str, array: np.ndarray) -> None:
+    """Training is in float32, which cannot hold small moves of a large number."""
+    if np.can_cast(array.dtype, np.float32):
+        return
+    for index, values in enumerate(array[:20_000].T):
+        moves = np.abs(np.diff(values.astype(np.float64)))
+        size = np.abs(values.astype(np.float64)).max()
+        # A column that is constant but for float64's own rounding has no motion to lose.
+        moves = moves[moves > 1e-12 * size]
+        if len(moves) and np.spacing(np.float32(size)) > (move := np.median(moves)) / 4:
+            problem = f"column {index} of '{key}' is near {size:.7g} and moves by {move:.2g}"
+            warn(f"{problem}, which float32 loses. Subtract a constant from it, here and in use")

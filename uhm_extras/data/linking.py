@@ -1,0 +1,65 @@
+"""From checked flat arrays to the linked rows of a uhm.Dataset."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from uhm import FLAG, Dataset, Row, require
+from uhm_extras.data import formats
+
+Linked = tuple[np.ndarray, ...]  # states, successors, actions, rewards and ends
+
+
+def link(source: Any) -> tuple[Linked, Row]:
+    """The rows, and the units that uhm.py does not measure."""
+    flat = formats.flat_arrays(source)
+    units = action_units(flat["actions"], 0.1 if "masks" in flat else 1.8)
+    return linked_rows(flat), units | {"layout": flat["layout"]}
+
+
+def linked_rows(flat: Mapping[str, Any]) -> Linked:
+    observations, rewards = flat["observations"], flat["rewards"]
+    count, size = observations.shape
+    enters = flat["terminals"]  # In D4RL's layout, this says that s' is terminal.
+    ends = enters | flat.get("timeouts", False)
+    at_goal = np.zeros_like(ends)
+    if "masks" in flat:  # In OGBench's it only ends a trajectory, and a 0 here says s is a goal.
+        at_goal = ~flat["masks"] & (rewards == 0)
+        enters = ~flat["masks"] & (rewards != 0)  # These pay, and then stop.
+        ends |= enters
+    ends[-1] = True
+    # A trajectory's last s' gets a row after all others, if it is known or known to be terminal.
+    added, following = enters, observations
+    if "next_observations" in flat:
+        added, following = ends, flat["next_observations"]
+        ends[:-1] |= (following[:-1] != observations[1:]).any(1)  # a jump, flagged or not
+    following = following[added]
+    states = np.empty((count + len(following), size + 1), np.float32)
+    np.concatenate([observations, following], out=states[:, :-1])
+    states[:, -1] = FLAG * np.concatenate([at_goal, enters[added]])
+    successors = np.arange(len(states))
+    successors[:count][~ends & ~at_goal] += 1
+    successors[:count][added & ~at_goal] = np.arange(count, len(states))[~at_goal[added]]
+    has_moves = np.any(successors != np.arange(len(states)))
+    require(has_moves, "the data holds no transition: no row has a next state")
+    actions = np.full((len(states), flat["actions"].shape[1]), np.nan, np.float32)
+    actions[:count] = flat["actions"]
+    return states, successors, actions, np.pad(rewards, (0, len(following))), ends
+
+
+def action_units(actions: np.ndarray, least_span: float) -> Row:
+    """A dimension is rescaled from its range, unless it lies in [-1, 1] and spans enough of it."""
+    low, high = actions.min(0), actions.max(0)
+    is_rescaled = (low < -1) | (high > 1) | (high - low < least_span)
+    centre = np.where(is_rescaled, (low + high) / 2, 0)
+    scale = np.where(is_rescaled, np.maximum((high - low) / 2, 1e-9), 1)
+    return {"action_centre": torch.tensor(centre), "action_scale": torch.tensor(scale)}
+
+
+def view_of(dataset: Dataset) -> Dataset:
+    """A Dataset on the CPU that can be changed by assignment, and shares the rows until then."""
+    shared = {id(tensor): tensor for tensor in dataset.buffers()}
+    return copy.deepcopy(dataset, shared).cpu()

@@ -1,0 +1,36 @@
+"""The Dataset that a run's settings ask for: OGBench's, a file's, or the caller's own."""
+
+from pathlib import Path
+from typing import Any
+
+import uhm
+from uhm import Dataset, require
+from uhm_extras import chunks
+from uhm_extras.data import fetch, formats
+from uhm_extras.settings import AllSettings
+
+
+def read(settings: AllSettings, data: Any, env: Any, time_limit: int | None) -> Dataset:
+    steps = read_steps(settings, data, env, time_limit)
+    return chunks.chunked(steps, settings.chunk, settings.gamma)
+
+
+def read_steps(settings: AllSettings, data: Any, env: Any, time_limit: int | None) -> Dataset:
+    if isinstance(data, Dataset):
+        problem = "dataset_episodes cannot shorten a Dataset: pass train the arrays themselves"
+        require(not settings.dataset_episodes, problem)
+        return data
+    data = settings.dataset if data is None else data
+    if data is None:
+        return uhm.read_ogbench(fetch.any_file(settings), settings, env)
+    if isinstance(data, str | Path):
+        path = Path(data).expanduser()
+        flat = formats.read_file(path, time_limit, settings.dataset_episodes)
+        with formats.naming(path):
+            dataset = Dataset(flat)
+        dataset.summary["origin"] = f"file {path.name}"
+    else:
+        flat = formats.flat_arrays(data, time_limit, settings.dataset_episodes)
+        dataset = Dataset(flat)
+    print(*flat.report, sep="\n")
+    return dataset

@@ -1,0 +1,1 @@
+"""Training around uhm.fit: environments, workers, tracking, stacks, and older runs."""
