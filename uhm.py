@@ -78,6 +78,7 @@ class Hyperparameters:
     width: int = 512  # units in a hidden layer
     reward_width: int = 512  # the same, for the reward net
     depth: int = 4  # hidden layers in each network
+    critics: int = 2  # how many there are; their mean is Q
     activation: Literal["gelu", "relu", "sine"] = "gelu"  # sine: ReLU, after one sine layer
     device: str = "cpu"  # cpu, cuda or cuda:N
 
@@ -227,7 +228,8 @@ class Critic(nn.Module):
     def __init__(self, settings: Hyperparameters):
         super().__init__()
         sizes = settings.observation_dim + settings.action_dim, 1, settings.width, settings.depth
-        self.twins = nn.ModuleList(MLP(*sizes, norm=True, f=settings.activation) for _ in range(2))
+        twins = [MLP(*sizes, norm=True, f=settings.activation) for _ in range(settings.critics)]
+        self.twins = nn.ModuleList(twins)
 
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
         return torch.stack([twin(observation, action)[:, 0] for twin in self.twins])  # (2, B)
@@ -278,10 +280,10 @@ class UHM(nn.Module):
         self.actor = actor(self.settings)
         self.build_model(self.settings, Flow)
 
-    def build_model(self, settings: Hyperparameters, flow: Callable[..., Flow]) -> None:
+    def build_model(self, settings: Hyperparameters, flow: type, *options: Tensor) -> None:
         inputs = settings.observation_dim + settings.action_dim
         self.reward = MLP(inputs, 1, settings.reward_width, settings.depth, f=settings.activation)
-        self.flow = flow(settings)
+        self.flow: Flow = flow(settings, *options)
 
     def losses(self, batch: Batch, noise: Noise, progress: Tensor) -> tuple[Tensor, Metrics]:
         """Steps 1 to 7: the summed loss and its metrics, as a pure function."""
@@ -291,28 +293,24 @@ class UHM(nn.Module):
             n, w_xi, w_nu = self.horizon(batch, noise, lam, k_max)
             # 2, 3. n steps from s is n - 1 steps from s', which is one jump of the EMA flow.
             x1 = self.future(batch, noise, n)
-            # The target G. A terminal x1 adds neither reward nor value.
-            s_e, a_e = x1[:, :-1], self.policy(x1[:, :-1], noise.action[-1])
-            q_ema = self.ema["critic"](s_e, a_e).mean(0)
-            ahead = w_xi * self.future_reward(batch, n, s_e, a_e) + w_nu * q_ema
-            terminal = x1[:, -1] > 0
-            target = batch.reward + self.settings.gamma * torch.where(terminal, 0.0, ahead)
+            reward_ahead, q_ahead = self.worth(batch, noise, n, x1)
+            target = batch.reward + self.settings.gamma * (w_xi * reward_ahead + w_nu * q_ahead)
 
         # 4. Flow matching from the same x0 that produced x1, which keeps the paths straight.
         model_loss = self.flow_error(batch, noise, x1, n).square().sum(-1).mean()
-        # 5. Both critics regress on G.
+        # 5. The critics regress on that target, G.
         q = self.critic(batch.observation, batch.action)  # (2, B)
         critic_loss = (q - target).square().mean()
         # 6. The reward net learns the data's rewards, to supply them at generated states.
         reward = self.reward(batch.observation, batch.action)[:, 0]
         reward_loss = (reward - batch.reward).square().mean()
         # 7. The actor climbs Q, and stays near the data.
-        actor_loss = self.actor.loss(batch, lambda action: self.frozen_q(batch.observation, action))
+        actor_loss = self.actor.loss(batch, lambda action: self.frozen_q(batch, action))
 
         metrics = {"critic_loss": critic_loss, "actor_loss": actor_loss}
         metrics |= {"model_loss": model_loss, "reward_loss": reward_loss}
         metrics |= {"q_mean": q.mean(), "q_min": q.min(), "q_max": q.max()}
-        metrics |= {"lambda": lam, "k_max": k_max, "terminal_rate": terminal.float().mean()}
+        metrics |= {"lambda": lam, "k_max": k_max, "terminal_rate": x1[:, -1].sign().mean()}
         total = model_loss + critic_loss + reward_loss + actor_loss
         return total, {name: value.detach() for name, value in metrics.items()}
 
@@ -322,7 +320,7 @@ class UHM(nn.Module):
     def future(self, batch: Batch, noise: Noise, n: Tensor) -> Tensor:
         next_state = augment(batch.next_observation, batch.terminal)
         jump = self.generate(noise.x0, next_state, self.mix(batch, noise), (n - 1).clamp(min=1))
-        return torch.where(((n == 1) | batch.terminal)[:, None], next_state, jump)
+        return torch.where(((n == 1) | (batch.terminal > 0))[:, None], next_state, jump)
 
     def mix(self, batch: Batch, noise: Noise) -> Tensor:
         use_data = (noise.coin < self.settings.beta) & batch.has_next_action
@@ -334,19 +332,22 @@ class UHM(nn.Module):
 
     def generate(self, x0: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
         x = cast(Flow, self.ema["flow"]).sample(x0, state, action, n)
-        return augment(x[:, :-1], (x[:, -1] > FLAG / 2) & self.settings.terminal_flag)
+        return augment(x[:, :-1], (x[:, -1] / FLAG).round().relu() * self.settings.terminal_flag)
 
-    def future_reward(self, batch: Batch, n: Tensor, s_e: Tensor, a_e: Tensor) -> Tensor:
-        return self.reward(s_e, a_e)[:, 0]  # Another future may read it from the batch.
+    def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> tuple[Tensor, Tensor]:
+        """R and Q_ema at x1, for the policy's action there. A terminal x1 has neither."""
+        s_e, goes_on = x1[:, :-1], x1[:, -1] == 0
+        a_e = self.policy(s_e, noise.action[-1])
+        return goes_on * self.reward(s_e, a_e)[:, 0], goes_on * self.ema["critic"](s_e, a_e).mean(0)
 
     def flow_error(self, batch: Batch, noise: Noise, x1: Tensor, n: Tensor) -> Tensor:
         state = augment(batch.observation, batch.absorbed)
         return self.flow.error(x1, noise, state, batch.action, n)
 
-    def frozen_q(self, observation: Tensor, action: Tensor) -> Tensor:
+    def frozen_q(self, batch: Batch, action: Tensor) -> Tensor:
         """Q(s, a), whose gradient reaches the action but not the critic's weights."""
         weights = {name: weight.detach() for name, weight in self.critic.named_parameters()}
-        return torch.func.functional_call(self.critic, weights, (observation, action)).mean(0)
+        return torch.func.functional_call(self.critic, weights, (batch.observation, action)).mean(0)
 
     def draw_noise(self, rows: int) -> Noise:
         horizon, coin, tau = torch.rand(3, rows, device=self.step.device)
@@ -402,16 +403,19 @@ class Job:
 class Method(Hyperparameters):
     observation_dim: int = field(init=False, repr=False, compare=False)  # The data decides these.
     action_dim: int = field(init=False, repr=False, compare=False)
-    alpha: float = 0.03  # the weight of cloning, with Q in units of the typical return
+    alpha: float = 0.03  # the weight of cloning, with Q in the unit of --alpha-unit
     batch_size: int = 256  # rows in an update
 
 
 @dataclass(kw_only=True)
 class Aids:
-    flow_output: Literal["velocity", "offset"] = "velocity"  # v, or the future's offset from s
+    flow_output: Literal["velocity", "offset", "chances"] = "velocity"  # Flow, or a subclass
+    alpha_unit: Literal["return", "effect"] = "return"  # a typical return, or an action's effect
     clip_futures: bool = False  # keep generated states and their rewards in the data's range
+    clip_values: bool = False  # keep their values within the returns that the rewards allow
     round_binary: bool | None = False  # round a generated two-valued observation
     goal_fraction: float = 0.0  # the share of rows drawn from just before a terminal state
+    flip_fraction: float = 0.0  # the share drawn from beside a flip of a two-valued observation
     decay_fraction: float = 0.0  # the last share of training, in which the step size falls
 
 
@@ -436,10 +440,11 @@ ENVIRONMENTS = {
 CPU_PRESET: list[tuple[str, Row]] = [
     ("", {"total_steps": 120_000, "width": 160, "reward_width": 32, "depth": 3, "flow_steps": 8}),
     ("", {"learning_rate": 1e-3, "ema_rate": 0.05, "policy_noise": 0.05, "decay_fraction": 0.6}),
-    ("", {"schedule_fraction": 0.15, "activation": "sine"}),
-    ("", {"flow_output": "offset", "round_binary": True}),
-    (OGBENCH, {"goal_fraction": 0.03, "flow_steps": 2}),  # They distort what happens by chance.
-    ("puzzle-3x3", {"gamma": 0.999, "alpha": 0.08}),
+    ("", {"schedule_fraction": 0.15, "activation": "sine", "round_binary": True}),
+    ("", {"flow_output": "chances", "clip_futures": True, "clip_values": True}),
+    ("$", {"alpha_unit": "effect", "alpha": 0.5}),  # your own data
+    (OGBENCH, {"flow_output": "offset", "flow_steps": 2, "goal_fraction": 0.03, "critics": 1}),
+    ("puzzle-3x3", {"total_steps": 64_000, "gamma": 0.999, "alpha": 0.08, "flip_fraction": 0.4}),
     ("pointmaze-medium-nav", {"beta": 1.0, "lambda_final": 0.9, "gamma": 0.997, "width": 64}),
     ("pointmaze-medium-nav", {"total_steps": 6000, "learning_rate": 2e-3, "activation": "relu"}),
     ("antmaze", {"total_steps": 30_000, "learning_rate": 3e-3}),
@@ -449,7 +454,7 @@ LIMITS = {  # The first pattern that is found in a setting's name applies.
     "gamma|lambda": (0, 0.999999),  # Any closer to 1, float32 rounds them to 1.
     "tail_mass|ema_rate": (1e-30, 1),
     "beta|fraction": (0, 1),
-    "steps|size|width|depth|every|dataset_episodes|chunk|heads|limit": (1, 1e18),
+    "steps|size|width|depth|every|dataset_episodes|chunk|heads|critics|limit": (1, 1e18),
 }
 
 
@@ -532,7 +537,8 @@ class Units(NamedTuple):
     observation_scale: Tensor
     stride: Tensor  # (S,) the typical size of a move, in standard units
     binary: Tensor  # (S,) which observations take just two values
-    reward_scale: float  # the data's mean |r|
+    reward_scale: float  # the data's largest |r|
+    reward_size: float  # a typical |r|, in standard units
     mean_reward: float  # in standard units
     terminal_rate: float  # the share of transitions that enter a terminal state
     action_centre: Tensor
@@ -554,13 +560,14 @@ def measure_units(data: "Dataset", moves: np.ndarray) -> Units:
             scale[index] = (high - low) / 2 / BIT if binary[index] else spread
         move = np.std(there - here) / scale[index]
         stride[index] = np.clip(2 * move, 0.02, max(1, move / 2))  # so that rare moves stand out
-    rewards = data.rewards.numpy()[moves]
-    reward_scale = float(np.abs(rewards).mean(dtype=np.float64)) or 1.0
-    mean_reward = float(rewards.mean(dtype=np.float64)) / reward_scale
-    terminal_rate = float((states[next_rows, -1] > 0).mean())
+    rewards, ends = np.float64(data.rewards.numpy()[moves]), states[next_rows, -1] > 0
+    reward_scale = float(np.abs(rewards).max()) or 1.0
+    rewards /= reward_scale
+    reward_size = max(np.abs(rewards).mean(), np.abs(rewards * ~ends).max() / 4)  # It may recur.
     of_states = map(torch.tensor, (centre[:-1], scale[:-1], stride, binary))
+    of_rewards = map(float, (reward_scale, reward_size, rewards.mean(), ends.mean()))
     of_actions = torch.zeros_like(data.actions[0]), torch.ones_like(data.actions[0])  # in [-1, 1]
-    return Units._make([*of_states, reward_scale, mean_reward, terminal_rate, *of_actions, {}])
+    return Units._make([*of_states, *of_rewards, *of_actions, {}])
 
 
 class Dataset(nn.Module):
@@ -581,6 +588,10 @@ class Dataset(nn.Module):
         for _ in range(10):
             ahead = successors[ahead]
         self.goal_rows: Tensor = nn.Buffer(torch.from_numpy(moves[terminal[ahead]]))
+        switches = states[:, self.units.binary.numpy()]
+        flips = (switches != switches[successors]).any(1)
+        flips = flips | flips[successors] | np.roll(flips, 1)
+        self.flip_rows: Tensor = nn.Buffer(torch.from_numpy(moves[flips[moves]]))
         digest = hashlib.sha256(f"{scale_floor:g}".encode())
         for array in (states, successors, actions[:count], rewards[:count]):
             digest.update(array.data)
@@ -599,7 +610,8 @@ class Dataset(nn.Module):
     def sample(self, agent: "Agent") -> Batch:
         size, device = (agent.args.batch_size,), self.rows.device
         rows = self.rows[torch.randint(len(self.rows), size, device=device)]
-        for pool, share in agent.pools(self):
+        shares = agent.args.flip_fraction, agent.args.goal_fraction  # A short run needs rare rows.
+        for pool, share in zip([self.flip_rows, self.goal_rows], shares, strict=True):
             if share and len(pool):
                 drawn = pool[torch.randint(len(pool), size, device=device)]
                 rows = torch.where(torch.rand(size, device=device) < share, drawn, rows)
@@ -682,9 +694,9 @@ class ScaledCritic(Critic):
 
     def __init__(self, settings: Hyperparameters, units: Units):
         super().__init__(settings)
-        typical_return = 1 / (1 - settings.gamma * (1 - units.terminal_rate))
-        self.mean = nn.Buffer(torch.tensor(units.mean_reward * typical_return))
-        self.scale = nn.Buffer(torch.tensor(typical_return))
+        steps = 1 / (1 - settings.gamma * (1 - units.terminal_rate))
+        self.mean = nn.Buffer(torch.tensor(units.mean_reward * steps))
+        self.scale = nn.Buffer(torch.tensor(max(units.reward_size * steps, 4.0)))  # 4: a rare prize
 
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
         return self.mean + 0.05 * self.scale * super().forward(observation, action)
@@ -708,6 +720,34 @@ class OffsetFlow(Flow):
         return error * (1 - noise.tau)  # the end point's error: v's has a pole at τ = 1
 
 
+class ChanceFlow(OffsetFlow):
+    """A small flow never raises a rare flag, so a head gives the odds of three flags: 0 goes on,
+    FLAG ends and pays the least, 2 FLAG ends and pays the most. The flow models what goes on."""
+
+    def __init__(self, settings: Hyperparameters, stride: Tensor):
+        super().__init__(settings, stride)
+        self.head = MLP(len(stride) + settings.action_dim + 1, 3, width=64, depth=2)
+
+    def logits(self, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
+        return 6 * self.head(state, action, n[:, None].log())  # 6: an ending's edge is sharp.
+
+    def sample(self, x: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
+        chances = self.logits(state, action, n).softmax(-1)
+        flag = (torch.special.ndtr(x[:, -1:]) > chances.cumsum(-1)[:, :2]).sum(-1)
+        v = None
+        for index in range(self.steps):  # Adams-Bashforth: Euler's steps shrink the spread.
+            last, v = v, self(x, torch.full_like(n[:, None], index / self.steps), state, action, n)
+            x = x + (v if last is None else 1.5 * v - 0.5 * last) / self.steps
+        return augment((state + self.stride * x)[:, :-1], flag)
+
+    def error(self, x1: Tensor, noise: Noise, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
+        flag = x1[:, -1:] / FLAG  # One between 1 and 2 is a mix of those two.
+        odds = (1 - (flag - torch.arange(3, device=n.device)).abs()).relu()
+        surprise = -(odds * self.logits(state, action, n).log_softmax(-1)).sum(-1)
+        error = super().error(x1, noise, state, action, n) / (1 - noise.tau).clamp(min=0.2)
+        return torch.column_stack([error[:, :-1] * (flag == 0), (surprise + 1e-9).sqrt()])
+
+
 class Agent(UHM):
     """`update`, `act`, `value` and `predict` all take and give numbers in the user's units."""
 
@@ -727,28 +767,39 @@ class Agent(UHM):
         self.actions = Scaler(self.units.action_centre, self.units.action_scale)
         self.rewards = Scaler(torch.tensor(0.0), torch.tensor(self.units.reward_scale))
         self.rounded = nn.Buffer(self.units.binary & bool(self.args.round_binary))
-        self.seen = nn.Buffer(torch.zeros(2, len(self.rounded)))  # the ranges of s and r so far
+        self.seen = nn.Buffer(torch.zeros(2, len(self.rounded) + 1))  # See `prepare`.
         self.critic: ScaledCritic = ScaledCritic(self.settings, self.units)
         self.actor = actor(self.settings)
-        offset = lambda settings: OffsetFlow(settings, self.units.stride)  # noqa: E731
-        self.build_model(self.settings, offset if self.args.flow_output == "offset" else Flow)
-
-    def pools(self, data: Dataset) -> list[tuple[Tensor, float]]:
-        return [(data.goal_rows, self.args.goal_fraction)]  # A short run needs extra rare rows.
+        self.has_payoffs = self.args.flow_output == "chances"
+        if self.args.flow_output == "velocity":
+            return self.build_model(self.settings, Flow)
+        flow = ChanceFlow if self.has_payoffs else OffsetFlow
+        self.build_model(self.settings, flow, self.units.stride)
 
     def generate(self, x0: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
         x = super().generate(x0, state, action, n)
         x = torch.where(self.rounded, BIT * x.sign(), x)  # The critic never saw half a switch.
         if self.args.clip_futures:
-            x = torch.cat([x[:, :-1].clamp(*self.seen[:, :-1]), x[:, -1:]], dim=-1)
+            x = torch.cat([x[:, :-1].clamp(*self.seen[:, :-2]), x[:, -1:]], dim=-1)
         return x
 
-    def future_reward(self, batch: Batch, n: Tensor, s_e: Tensor, a_e: Tensor) -> Tensor:
-        reward = super().future_reward(batch, n, s_e, a_e)
-        return reward.clamp(*self.seen[:, -1]) if self.args.clip_futures else reward
+    def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> tuple[Tensor, Tensor]:
+        reward, q = super().worth(batch, noise, n, x1)
+        gamma, going, paid = self.settings.gamma, self.seen[:, -2], self.seen[:, -1]
+        if self.args.clip_futures:
+            reward = reward.clamp(*(going if self.has_payoffs else paid))
+        if self.args.clip_values:
+            q = q.clamp(*torch.cat([going / (1 - gamma), paid]).aminmax())
+        low, high = (paid - going) * self.has_payoffs / max(gamma, 1e-9)
+        payoff = (x1[:, -1] > 0) * (low + (high - low) * (x1[:, -1] / FLAG - 1))
+        return reward + (1 - gamma) * payoff, q + payoff  # as a state that pays for ever
 
-    def frozen_q(self, observation: Tensor, action: Tensor) -> Tensor:
-        return super().frozen_q(observation, action) / self.critic.scale
+    def frozen_q(self, batch: Batch, action: Tensor) -> Tensor:
+        unit: Tensor = self.critic.scale
+        if self.args.alpha_unit == "effect":  # How far does another row's action move Q?
+            s, a, critic = batch.observation[:64], batch.action[:64], self.ema["critic"]
+            unit = 1e-6 * unit + (critic(s, a) - critic(s, a.roll(1, 0))).mean(0).abs().mean()
+        return super().frozen_q(batch, action) / unit
 
     def losses(self, batch: Batch, noise: Noise, progress: Tensor) -> tuple[Tensor, Metrics]:
         device, in_bf16 = "cuda" if progress.is_cuda else "cpu", self.args.precision == "bf16"
@@ -764,19 +815,24 @@ class Agent(UHM):
         batch.next_observation = self.observations(batch.next_observation)
         batch.action = self.actions(batch.action)
         batch.next_action = self.actions(batch.next_action)
-        batch.reward = self.rewards(batch.reward)
+        batch.reward = paid = self.rewards(batch.reward)
+        if self.has_payoffs:  # Left in R, an ending's prize would seem to pay for hovering near it.
+            batch.reward = paid.clamp(*self.seen[:, -2])
+            low, high = self.seen[:, -1] - self.seen[:, -2]
+            batch.terminal = batch.terminal * (1 + (paid - batch.reward - low) / (high - low + 1e-9))
         return batch
 
     def prepare(self, batch: Batch) -> Batch:
         """What comes before the loss. State changes in place, since a CUDA graph holds on to it."""
-        if self.args.decay_fraction:
-            remaining = 1 - (self.step / self.args.total_steps).clamp(max=1)
-            share = (remaining / self.args.decay_fraction).clamp(max=1) ** 2
+        if self.args.decay_fraction:  # Past the run's end, the step size is whole again.
+            share = (1 - self.step / self.args.total_steps) / self.args.decay_fraction
+            share = torch.where(share > 0, share.clamp(max=1) ** 2, 1.0)
             self.optimizer.param_groups[0]["lr"].copy_(self.args.learning_rate * share)
-        batch = self.standardise(batch)
-        seen = torch.cat([self.seen, torch.column_stack([batch.next_observation, batch.reward])])
+        # The ranges so far: of states, of the rewards of steps that go on, and of all rewards.
+        reward, state = self.rewards(batch.reward), self.observations(batch.next_observation)
+        seen = torch.cat([self.seen, torch.column_stack([state, reward * ~batch.terminal, reward])])
         self.seen.copy_(torch.stack(seen.aminmax(dim=0)))
-        return batch
+        return self.standardise(batch)
 
     def update(self, batch: Batch, losses: Losses | None = None) -> Metrics:
         return super().update(self.prepare(batch), losses)
@@ -953,6 +1009,12 @@ class Run(contextlib.ExitStack):
 # ----- Speed, evaluation and the loop -------------------------------------------------------------
 
 
+def repays_compiling(agent: Agent, runs: int = 1) -> bool:
+    """It takes a minute. The saving is estimated, as timing it would make results differ."""
+    work = agent.args.batch_size * sum(weight.numel() for weight in agent.parameters())
+    return agent.args.compile and runs * agent.args.total_steps * (0.005 + 1e-11 * work) > 60
+
+
 def updates(update: Callable[..., Any], losses: Any, compile: bool, capture: bool) -> Iterator[Any]:
     """The results of update(losses), for ever. A speed-up that fails is left out."""
     if compile:
@@ -970,8 +1032,14 @@ def updates(update: Callable[..., Any], losses: Any, compile: bool, capture: boo
                     metrics = update(losses)
                 torch.cuda.synchronize()
                 yield metrics
-            with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
-                metrics = update(losses)  # This only records. Each replay refills the metrics.
+            generator = torch.cuda.default_generators[torch.cuda.current_device()]
+            unspoilt = generator.clone_state()
+            try:
+                with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
+                    metrics = update(losses)  # This only records. Each replay refills the metrics.
+            except Exception as error:  # A failed capture spoils the generator, and hides its cause.
+                generator.graphsafe_set_state(unspoilt)
+                raise error.__context__ or error from None
             while True:
                 graph.replay()
                 yield metrics
@@ -986,7 +1054,7 @@ def attempt(speed_up: str) -> Iterator[None]:
         yield
     except Exception as error:
         torch.set_rng_state(random_state)
-        print(f"warning: training without {speed_up}: {error!r:.200}", file=sys.stderr)
+        print(f"warning: training without {speed_up}: {error!r}", file=sys.stderr)
 
 
 def play(agent: Agent, env: Any, episode: int) -> Row:
@@ -1034,8 +1102,7 @@ def fit(run: Run, env: Any, evaluate: Any = evaluate, on_row: Any = lambda row: 
     every = args.eval_every or math.ceil(total / 10)
     evaluations = [*range(every, total, every), total] if env and args.eval_episodes else []
     update = lambda losses: agent.update(data.sample(agent), losses)  # noqa: E731
-    compile = args.compile and total >= 20_000  # It takes a minute.
-    results = updates(update, agent.losses, compile, capture=agent.step.is_cuda)
+    results = updates(update, agent.losses, repays_compiling(agent), capture=agent.step.is_cuda)
     run.begin()
     for step in tqdm(range(start, total + 1), mininterval=1, disable=None):
         if step in evaluations or run.is_save_due(step):

@@ -68,7 +68,7 @@ def section(title: str, words: list[str]) -> tuple[bool, str]:
     start = time.monotonic()
     try:
         done = subprocess.run(
-            [sys.executable, *words],
+            [sys.executable, "-u", *words],
             cwd=ROOT,
             env=os.environ | {"OMP_NUM_THREADS": "1"},
             stdout=subprocess.PIPE,
@@ -81,7 +81,8 @@ def section(title: str, words: list[str]) -> tuple[bool, str]:
     passed = code == 0 and b"warning: training without" not in output
     text = "\n".join(output.decode(errors="replace").replace(str(ROOT), ".").splitlines()[-60:])
     verdict = f"{'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s"
-    return passed, f"## {title}: {verdict}\n\n```\n{text}\n```\n"
+    print(text := f"## {title}: {verdict}\n\n```\n{text}\n```\n", flush=True)  # in case of a kill
+    return passed, text
 
 
 def main() -> None:
@@ -96,9 +97,9 @@ def main() -> None:
         baselines = ["[td]", "[dtd]", "[mbtd]", "[ghm]"]
         kinds = [*baselines, f"not ({' or '.join(baselines)})"]
         checks = {f"CUDA tests, {kind}": [*tests, "-m", "gpu", "-k", kind] for kind in kinds}
-        timing += ["--together", "16"]
+        timing += ["--together", "16", "--seconds", "1"]
     else:
-        checks = {"Stand-ins for CUDA": [*tests, "-k", "replayed_graph and [uhm]"]}
+        checks = {"Stand-ins for CUDA": [*tests, "-k", "replayed_graph and uhm]"]}
         timing += ["--preset", "cpu", "--together", "2", "--no-compile", "--seconds", "0.01"]
     checks["Exact values"] = ["-c", call("learn_a_cycle")]
     skipped = ["Pendulum: skipped, since there is no simulator.\n"]
@@ -111,8 +112,8 @@ def main() -> None:
     machine = hardware("cuda") if HAS_GPU else "NO GPU: the reduced form, on a CPU"
     code = f"uhm {uhm.__version__}, torch {torch.__version__}"
     parts = [f"# GPU check\n\n{machine}; {code}.\n", *(text for _, text in results), *skipped]
-    out.write_text(report := "\n".join(parts), encoding="utf-8")
-    print(f"{report}\nwrote {out}")
+    out.write_text("\n".join(parts), encoding="utf-8")
+    print(f"wrote {out}")
     sys.exit(not all(passed for passed, _ in results))
 
 

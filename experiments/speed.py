@@ -2,11 +2,14 @@
 
 python experiments/speed.py --preset paper [--device cuda] [--threads 1] [--algos uhm td]
 python experiments/speed.py --preset cpu --algos uhm --together 5
+python experiments/speed.py --preset cpu --algos uhm --precision fp32 --peer    (needs d3rlpy)
 python experiments/speed.py --scale
 """
 
 import argparse
+import contextlib
 import functools
+import io
 import sys
 import tempfile
 import time
@@ -17,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -25,6 +28,7 @@ if __name__ == "__main__":
 import uhm
 from uhm_extras.agents import make_agent
 from uhm_extras.data import formats
+from uhm_extras.optional import optional
 from uhm_extras.reports import tables
 from uhm_extras.runs import together
 
@@ -73,29 +77,65 @@ def updater(args: uhm.Settings, dataset: uhm.Dataset, way: Way) -> Call:
     return functools.partial(next, results)
 
 
+def timed(call: Call, count: int, device: str) -> float:
+    """Seconds a call. A GPU only queues its work, so the clock waits for it at both ends."""
+    wait = torch.cuda.synchronize if device != "cpu" else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    wait()
+    return (time.perf_counter() - start) / count
+
+
 def seconds_per_call(calls: dict[Any, Call], device: str, seconds: float) -> dict[Any, float]:
     """The fastest of ten rounds, since other load only adds time. The calls take turns."""
-    wait = torch.cuda.synchronize if device != "cpu" else lambda: None
-    times: dict[Any, list[float]] = {name: [] for name in calls}
-    for _ in range(10):
-        for name, call in calls.items():
-            call()
-            wait()
-            start, count = time.perf_counter(), 0
-            while count < 2 or time.perf_counter() < start + seconds / 10:
-                call()
-                count += 1
-            wait()
-            times[name].append((time.perf_counter() - start) / count)
-    return {name: min(values) for name, values in times.items()}
+    counts = {name: 1 + int(seconds / 10 / timed(call, 3, device)) for name, call in calls.items()}
+    rounds = [{name: timed(calls[name], counts[name], device) for name in calls} for _ in range(10)]
+    return {name: min(times[name] for times in rounds) for name in calls}
 
 
-def square_products(device: str, precision: str | None) -> dict[Any, Call]:
-    """Matrix products of several sizes, each under its number of FLOPs."""
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    sizes = [256, 512, 1024] if device == "cpu" else [256, 512, 1024, 8192]
-    matrices = [torch.randn(size, size, device=device, dtype=dtype) for size in sizes]
-    return {2 * len(x) ** 3: functools.partial(torch.mm, x, x, out=x.clone()) for x in matrices}
+class Products(TorchDispatchMode):
+    """Records an update's matrix products. Replayed alone, they are the limit of its speed."""
+
+    def __init__(self, args: uhm.Settings, dataset: uhm.Dataset):
+        super().__init__()
+        self.pairs: list[tuple[torch.Tensor, ...]] = []
+        agent = make_agent(args, dataset.units)
+        with self:
+            agent.update(dataset.sample(agent))
+        self.flops = sum(2 * left.numel() * right.shape[1] for left, right in self.pairs)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            self.pairs.append(tuple(factor.detach() for factor in args[-2:]))
+        return op(*args, **kwargs or {})
+
+    def replayer(self, capture: bool) -> Call:
+        def replay(_: None) -> None:
+            for pair in self.pairs:
+                torch.mm(*pair)
+
+        results = uhm.updates(replay, None, compile=False, capture=capture)
+        for _ in range(5):  # past the capture
+            next(results)
+        return functools.partial(next, results)
+
+
+def peer_updater(args: uhm.Settings) -> Call:
+    """d3rlpy's ReBRAC, which has no model, at the same width, depth and batch size."""
+    with contextlib.redirect_stdout(io.StringIO()):  # its log
+        d3rlpy, arrays = optional("d3rlpy"), synthetic_arrays(100_000)
+        columns = [arrays[key] for key in ("observations", "actions", "rewards", "terminals")]
+        data = d3rlpy.dataset.MDPDataset(*columns)
+        layers = functools.partial(d3rlpy.models.VectorEncoderFactory, [args.width] * args.depth)
+        peer = d3rlpy.algos.ReBRACConfig(
+            batch_size=args.batch_size,
+            actor_encoder_factory=layers(),
+            critic_encoder_factory=layers(use_layer_norm=True),
+        ).create(args.device != "cpu" and "cuda:0")
+        peer.build_with_dataset(data)
+    return lambda: peer.update(data.sample_transition_batch(args.batch_size))
 
 
 def hardware(device: str) -> str:
@@ -104,36 +144,31 @@ def hardware(device: str) -> str:
     return f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
 
 
-def counted_flops(args: uhm.Settings, dataset: uhm.Dataset) -> int:
-    agent = make_agent(args, dataset.units)
-    with FlopCounterMode(display=False) as counter:
-        agent.update(dataset.sample(agent))
-    return counter.get_total_flops()
-
-
 def compare_paths(options: argparse.Namespace) -> None:
     # The puzzle's name gives the settings of an OGBench run. No simulator is made.
-    args = uhm.Args("puzzle-3x3-play", device=options.device, preset=options.preset)
-    device, fast, compile = args.device, args.precision, not options.no_compile
+    chosen = {name: getattr(options, name) for name in ("device", "preset", "precision")}
+    args = uhm.Args("puzzle-3x3-play", **chosen)
+    device, precision, compile = args.device, args.precision, not options.no_compile
     on_gpu = device != "cpu"
-    ways = [Way("fp32"), Way(fast), Way(fast, compile, on_gpu)]
-    ways.append(Way(fast, compile, on_gpu, members=options.together))
+    ways = [Way(precision), Way(precision, False, on_gpu), Way(precision, compile, on_gpu)]
+    ways.append(Way(precision, compile, on_gpu, members=options.together))
     dataset = uhm.Dataset(synthetic_arrays(100_000)).to(device)
-    products, rate, timings = square_products(device, fast), 0.0, []
+    print(f"{args.preset} preset, {hardware(device)}, torch {torch.__version__}\n")
+    columns = ["algo", "path", "GFLOP", "ms an update", "share of the limit"]
+    peer = {"peer": peer_updater(args)} if options.peer else {}
+    columns += ["times ReBRAC's speed"] * options.peer
+    print("|", " | ".join(columns), "|")
+    print("|---" * len(columns) + "|")
     for algo in options.algos:
         settings = uhm.Args(**vars(args) | {"algo": algo})
-        updates = {way: updater(settings, dataset, way) for way in dict.fromkeys(ways)}
-        times = seconds_per_call(updates | products, device, options.seconds)
-        rate = max(rate, *(flops / times[flops] for flops in products))
-        flops, eager = counted_flops(settings, dataset), times[ways[0]]
-        timings += [(algo, str(way), flops, times[way] / way.members, eager) for way in updates]
-
-    rows = [["algo", "path", "GFLOP", "ms an update", "times eager fp32", "share of the limit"]]
-    for algo, name, flops, seconds, eager in timings:
-        figures = [f"{x:.2f}" for x in (flops / 1e9, 1e3 * seconds, eager / seconds)]
-        rows.append([algo, name, *figures, f"{flops / rate / seconds:.0%}"])
-    about = f"{args.preset} preset, {hardware(device)}, torch {torch.__version__}"
-    print(f"{about}; {fast} products: {rate / 1e9:.0f} GFLOP/s\n\n{tables.markdown(rows)}")
+        products = Products(settings, dataset)
+        for way in dict.fromkeys(ways):  # Each row is printed at once: compiling takes minutes.
+            calls = {"ours": updater(settings, dataset, way), "limit": products.replayer(on_gpu)}
+            times = seconds_per_call(calls | peer, device, options.seconds)
+            seconds = times["ours"] / way.members
+            cells = [algo, str(way), f"{products.flops / 1e9:.2f}", f"{1e3 * seconds:.2f}"]
+            cells += [f"{times['limit'] / seconds:.0%}", *(f"{times[x] / seconds:.2f}" for x in peer)]
+            print("|", " | ".join(cells), "|", flush=True)
 
 
 def compare_sizes(options: argparse.Namespace) -> None:
@@ -164,6 +199,8 @@ def main(words: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
     parser.add_argument("--preset", choices=["paper", "cpu"], default="paper")
     parser.add_argument("--device", help="default: cuda if there is one")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], help="default: as in training")
+    parser.add_argument("--peer", action="store_true", help="also time d3rlpy's ReBRAC")
     parser.add_argument("--algos", nargs="+", choices=algos, default=algos)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--seconds", type=float, default=2, help="spent on timing each path")

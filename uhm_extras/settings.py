@@ -18,7 +18,6 @@ class Extensions:
     heads: int = 1  # past the paper: the actor proposes this many, and Q chooses
     hide_joints: bool | None = False  # past the paper: ignore the joints of OGBench's arm
     landmarks: bool | None = False  # past the paper: see OGBench's objects from the gripper
-    flip_fraction: float = 0.0  # the share of rows drawn next to a flip of a two-valued observation
 
 
 @dataclass(kw_only=True)
@@ -68,7 +67,7 @@ UNTRIED = {
 ARM = {"hide_joints": True, "goal_fraction": 0.02}
 CHUNKED_PRESET: list[tuple[str, Row]] = [
     ("", {"chunk": 5, "heads": 4, "learning_rate": 3e-3, "policy_noise": 0.0}),
-    ("", {"goal_fraction": 0.0}),
+    ("", {"goal_fraction": 0.0, "flip_fraction": 0.0, "critics": 2}),
     ("scene", ARM | {"alpha": 0.2, "gamma": 0.996, "total_steps": 20_000}),
     ("cube", ARM | {"landmarks": True, "alpha": 0.15, "gamma": 0.995, "total_steps": 12_000}),
     ("cube-single", {"alpha": 0.12, "gamma": 0.99}),

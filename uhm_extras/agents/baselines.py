@@ -44,8 +44,9 @@ class Baseline(Extended):
 class ModelFree(Baseline):
     """An agent with no flow and no reward net."""
 
-    def build_model(self, settings: Any, flow: Any) -> None:
+    def build_model(self, settings: Any, flow: Any, *options: Tensor) -> None:
         self.add_module("reward", NoReward())
+        self.has_payoffs = False  # The data's own rewards are exact.
 
     def flow_error(self, batch: Batch, noise: Noise, x1: Tensor, n: Tensor) -> Tensor:
         return torch.zeros_like(noise.tau)
@@ -103,8 +104,9 @@ class DTD(ModelFree):
     def future(self, batch: Batch, noise: Noise, n: Tensor) -> Tensor:
         return at_step(cast(Trajectory, batch).later_states, n)
 
-    def future_reward(self, batch: Batch, n: Tensor, s_e: Tensor, a_e: Tensor) -> Tensor:
-        return at_step(cast(Trajectory, batch).later_rewards, n)
+    def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> tuple[Tensor, Tensor]:
+        reward = at_step(cast(Trajectory, batch).later_rewards, n)
+        return reward * (x1[:, -1] == 0), super().worth(batch, noise, n, x1)[1]
 
 
 def at_step(later: Tensor, n: Tensor) -> Tensor:

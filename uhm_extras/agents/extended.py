@@ -4,10 +4,8 @@ import warnings
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from uhm import Actor, Agent, Dataset, Settings, Units, require
+from uhm import Actor, Agent, Settings, Units, require
 from uhm_extras.agents import joints, landmarks
 from uhm_extras.agents.heads import Heads
 from uhm_extras.agents.queries import vectors
@@ -28,7 +26,6 @@ class Extended(Agent):
         if args.hide_joints:
             units = joints.hidden(units, args.env_id or "")
         super().__init__(args, units, **parts)
-        self.flips: tuple[Tensor, Tensor] | None = None  # some data's rows, and those near a flip
 
     def build(self, actor: type) -> None:
         self.settings.gamma **= self.args.chunk
@@ -43,13 +40,6 @@ class Extended(Agent):
             for net in (self.actor, *self.critic.twins):
                 landmarks.add(net, self.args.env_id or "", self.units)
 
-    def pools(self, data: Dataset) -> list[tuple[Tensor, float]]:
-        if not self.args.flip_fraction:
-            return super().pools(data)
-        if self.flips is None or self.flips[0] is not data.rows:
-            self.flips = data.rows, rows_near_flips(data)
-        return [(self.flips[1], self.args.flip_fraction), *super().pools(data)]
-
     def plan(self, observations: Any) -> np.ndarray:
         actions = super().act(vectors(observations, self.units))
         return actions.reshape(*actions.shape[:-1], self.args.chunk, -1)
@@ -61,9 +51,3 @@ class Extended(Agent):
         return self.plan(observations)[..., 0, :]
 
 
-def rows_near_flips(data: Dataset) -> Tensor:
-    switches = data.states[:, data.units.binary]
-    flips = (switches != switches[data.successors]).any(1)
-    is_near = flips | flips[data.successors] | torch.roll(flips, 1)
-    moves = data.rows[data.successors[data.rows] != data.rows]
-    return moves[is_near[moves]]

@@ -26,6 +26,7 @@ def split(dataset: Dataset, episodes: int) -> tuple[Dataset, Tensor | None]:
     held = dataset.rows[is_held[dataset.rows]]
     dataset.rows = dataset.rows[~is_held[dataset.rows]]
     dataset.goal_rows = dataset.goal_rows[~is_held[dataset.goal_rows]]
+    dataset.flip_rows = dataset.flip_rows[~is_held[dataset.flip_rows]]
     require(len(held) and len(dataset.rows), "--holdout-episodes leaves one side without a row")
     return dataset, held[:: len(held) // MOST_ROWS + 1]
 

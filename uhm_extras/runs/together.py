@@ -3,8 +3,10 @@
 python -m uhm_extras.runs.together FOLDER ...    on folders with a sweep's command.json
 """
 
+import collections
 import contextlib
 import copy
+import functools
 import json
 import math
 import sys
@@ -29,12 +31,10 @@ def shared_settings(args: Settings) -> str:
     return json.dumps(uhm.plain(shared), sort_keys=True)
 
 
-class Rows:
-    """A Batch's tensors, as attributes again after vmap has taken them as a dict."""
-
-    def __init__(self, tensors: dict[str, Tensor]):
-        for name, tensor in tensors.items():
-            setattr(self, name, tensor)
+@functools.cache
+def rows_type(names: tuple[str, ...]) -> Any:
+    """A Batch's tensors as a named tuple, which vmap can map and every torch can compile."""
+    return collections.namedtuple("Rows", names)
 
 
 class MasklessReLU(nn.Module):
@@ -56,9 +56,8 @@ class Member(nn.Module):
             if isinstance(module, MLP) and isinstance(module.activation, nn.ReLU):
                 module.activation = MasklessReLU()
 
-    def forward(self, batch: dict[str, Tensor], noise: Noise, progress: Tensor) -> Any:
-        rows: Any = Rows(batch)
-        return self.agent.losses(rows, noise, progress)
+    def forward(self, batch: Any, noise: Noise, progress: Tensor) -> Any:
+        return self.agent.losses(batch, noise, progress)
 
 
 class Stack:
@@ -86,17 +85,17 @@ class Stack:
         self.ema_weights = [stacked[f"ema.{name}"] for name in followed]
         self.online_weights = [stacked[name] for name in followed]
 
-    def inputs(self, datasets: list[Dataset]) -> tuple[dict[str, Tensor], Noise, Tensor]:
+    def inputs(self, datasets: list[Dataset]) -> tuple[Any, Noise, Tensor]:
         """Each member's batch, in its own standard units, with its noise and its progress."""
         args, pairs = self.members[0].args, zip(self.members, datasets, strict=True)
         batches = [vars(member.prepare(dataset.sample(member))) for member, dataset in pairs]
-        names = [name for name, value in batches[0].items() if torch.is_tensor(value)]
-        batch = {name: torch.stack([one[name] for one in batches]) for name in names}
+        names = tuple(name for name, value in batches[0].items() if torch.is_tensor(value))
+        batch = rows_type(names)(*(torch.stack([one[name] for one in batches]) for name in names))
         noises = [member.draw_noise(args.batch_size) for member in self.members]
         noise = Noise(*map(torch.stack, zip(*noises, strict=True)))
         return batch, noise, (self.step / args.total_steps).clamp(max=1)
 
-    def losses(self, batch: dict[str, Tensor], noise: Noise, progress: Tensor) -> Any:
+    def losses(self, batch: Any, noise: Noise, progress: Tensor) -> Any:
         def one(tensors: dict[str, Tensor], *inputs: Any) -> Any:
             return torch.func.functional_call(self.template, tensors, inputs)
 
@@ -185,7 +184,7 @@ def fit(plans: dict[int, Plan], errors: list[Exception | None]) -> None:
     runs = {index: plan.run for index, plan in plans.items()}
     stack = Stack([run.agent for run in runs.values()])
     args = stack.members[0].args
-    compile = args.compile and args.total_steps * len(runs) >= 20_000
+    compile = uhm.repays_compiling(stack.members[0], len(runs))
     results = stack.updates([run.data for run in runs.values()], compile, stack.step.is_cuda)
     steps = {index: int(run.agent.step) for index, run in runs.items()}  # of those that go on
 

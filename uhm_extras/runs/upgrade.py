@@ -13,7 +13,8 @@ from uhm_extras.agents import agent_class
 from uhm_extras.settings import DEFAULTS, FREE, AllSettings, Args, completed, deciding
 
 # What a format 1 run did, for each setting that it may have been stored without.
-UNSTATED = DEFAULTS | {"clip_futures": False}
+UNSTATED = DEFAULTS | {"clip_futures": False, "clip_values": False, "flip_fraction": 0.0}
+UNSTATED |= {"critics": 2, "alpha_unit": "return"}
 METRICS = "critic_loss actor_loss model_loss reward_loss q_mean q_min q_max lambda k_max"
 METRICS += " terminal_rate"
 
@@ -31,7 +32,8 @@ def upgrade_settings(stored: Row) -> Row:
 def upgrade(saved: Row) -> Row:
     version = saved["format_version"]
     require(version == 1, f"the checkpoint has format {version}, so it needs a newer uhm")
-    args, units = upgrade_settings(saved["args"]), {"layout": {}} | saved["units"]
+    args, units = upgrade_settings(saved["args"]), saved["units"]
+    units = {"layout": {}, "reward_size": 1.0} | units  # The scale was the mean |r|.
     settings = completed(args | {"device": "cpu"})
     kind = agent_class(settings, Units(**units))
     parts = sorted([kind.__name__, *saved["args"].get("parts", "").split()])
@@ -59,7 +61,8 @@ def upgrade(saved: Row) -> Row:
 def upgrade_weights(weights: Row, args: Row) -> Row:
     new = dict(weights)
     observations = new.pop("observation_range", torch.zeros(2, len(weights["rounded"]) - 1))
-    new["seen"] = torch.column_stack([observations, new.pop("reward_range", torch.zeros(2))])
+    rewards = new.pop("reward_range", torch.zeros(2))
+    new["seen"] = torch.column_stack([observations, rewards, rewards])
     if args["flow_output"] == "velocity":
         return {name: x for name, x in new.items() if not name.endswith("flow.stride")}
     return new
