@@ -989,7 +989,6 @@ class RecordedGraph(TorchDispatchMode):
 
 def stand_in_for_cuda():
     calls = dict.fromkeys(["Stream", "stream", "synchronize"], mock.MagicMock())
-    calls |= {"default_generators": [mock.MagicMock()], "current_device": lambda: 0}
     return mock.patch.multiple(
         torch.cuda, CUDAGraph=RecordedGraph, graph=lambda graph, stream: graph, **calls
     )

@@ -19,7 +19,6 @@ From "method begins" to "method ends" is the paper, to paste anywhere. The rest 
 """
 
 import contextlib
-import hashlib
 import io
 import json
 import os
@@ -33,6 +32,8 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from dataclasses import field, fields
+from functools import partial
+from hashlib import sha256
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -146,6 +147,7 @@ def horizon_weights(n: Tensor, lam: Tensor, gamma: float, k_max: Tensor) -> tupl
     return w_xi, w_nu
 
 
+@dataclass
 class Measure:
     """The ν of Q(s, a) ← r + γ Σ_k [ξ(k) R + ν(k) Q](s_k, a_k), and the p_H that draws n.
 
@@ -153,8 +155,7 @@ class Measure:
     is (λγ)^(k-1) times (λ, 1 - λ, 1 - λγ) below k_max, and (0, 1, 1) at k_max.
     """
 
-    def __init__(self, settings: Hyperparameters):
-        self.settings = settings
+    settings: Hyperparameters
 
     def schedule(self, progress: Tensor) -> tuple[Tensor, Tensor]:
         """λ and k_max, which never falls, at a progress of training in [0, 1]."""
@@ -275,15 +276,12 @@ class UHM(nn.Module):
         rate = torch.tensor(settings.learning_rate, device=settings.device)
         self.optimizer = torch.optim.Adam(trained, rate, fused=True, capturable=self.step.is_cuda)
 
-    def build(self, actor: type) -> None:
-        self.critic = Critic(self.settings)
-        self.actor = actor(self.settings)
-        self.build_model(self.settings, Flow)
-
-    def build_model(self, settings: Hyperparameters, flow: type, *options: Tensor) -> None:
-        inputs = settings.observation_dim + settings.action_dim
+    def build(self, actor: type, critic: Callable = Critic, flow: Callable = Flow) -> None:
+        settings, inputs = self.settings, self.settings.observation_dim + self.settings.action_dim
+        self.critic = critic(settings)
+        self.actor = actor(settings)
         self.reward = MLP(inputs, 1, settings.reward_width, settings.depth, f=settings.activation)
-        self.flow: Flow = flow(settings, *options)
+        self.flow = flow(settings)
 
     def losses(self, batch: Batch, noise: Noise, progress: Tensor) -> tuple[Tensor, Metrics]:
         """Steps 1 to 7: the summed loss and its metrics, as a pure function."""
@@ -372,7 +370,6 @@ class UHM(nn.Module):
 
 # ===== method ends
 # ----- Settings -----------------------------------------------------------------------------------
-
 __version__ = "0.3.0"
 FORMAT_VERSION = 2  # of checkpoints and run folders
 FREE_SETTINGS = "run_dir dataset_dir precision compile log_every checkpoint_every"  # may change
@@ -425,16 +422,13 @@ class Settings(Job, Method, Aids):
 
 
 OGBENCH = r"(\w+maze|antsoccer|cube|scene|puzzle)[-\w]*-(navigate|stitch|explore|play|noisy)$"
-# OGBench's default task, the paper's λ_f, and γ, α and the reward, for the sets that we have run.
+# OGBench's default task, the paper's λ_f, and γ, α and the reward. The extras know the other sets.
 COLUMNS = ("task", "lambda_final", "gamma", "alpha", "reward")
 ENVIRONMENTS = {
-    "pointmaze": (1, 0.8, 0.995, 0.004, "sparse"),
     "antmaze-(?!giant)": (1, 0.8, 0.99, 0.003, "sparse"),
     "cube-single": (2, 0.8, 0.99, 1.0, "dense"),
-    "cube-double": (2, 0.8, 0.99, 0.1, "dense"),
     "scene": (2, 0.8, 0.99, 0.1, "sparse"),
     "puzzle-3x3": (4, 0.8, 0.99, 0.1, "sparse"),
-    "puzzle-4x4": (4, 0.8, 0.99, 0.3, "dense"),
 }
 # What the cpu preset changes. Each row that fits the name applies. docs/method.md has the reasons.
 CPU_PRESET: list[tuple[str, Row]] = [
@@ -445,8 +439,6 @@ CPU_PRESET: list[tuple[str, Row]] = [
     ("$", {"alpha_unit": "effect", "alpha": 0.5}),  # your own data
     (OGBENCH, {"flow_output": "offset", "flow_steps": 2, "goal_fraction": 0.03, "critics": 1}),
     ("puzzle-3x3", {"total_steps": 64_000, "gamma": 0.999, "alpha": 0.08, "flip_fraction": 0.4}),
-    ("pointmaze-medium-nav", {"beta": 1.0, "lambda_final": 0.9, "gamma": 0.997, "width": 64}),
-    ("pointmaze-medium-nav", {"total_steps": 6000, "learning_rate": 2e-3, "activation": "relu"}),
     ("antmaze", {"total_steps": 30_000, "learning_rate": 3e-3}),
     ("antmaze", {"gamma": 0.995, "alpha": 0.015, "activation": "relu"}),
 ]
@@ -493,10 +485,8 @@ def Args(env_id: str | None = None, **given: Any) -> Settings:
     suffix = r"(?:-singletask)?(?:-task([1-5]))?(?:-v0)?(?:\.npz)?$"
     name, task, _ = re.split(suffix, env_id or "", maxsplit=1)
     name = name if re.match(OGBENCH, name) else ""
-    values: Row = {"env_id": name or env_id}
-    if name:
-        rows = [row for start, row in ENVIRONMENTS.items() if re.match(start, name)]
-        values |= zip(COLUMNS, rows[0] if rows else extras(name).untried_row(name), strict=True)
+    rows = [row for start, row in ENVIRONMENTS.items() if re.match(start, name)]
+    values: Row = dict(zip(COLUMNS, *rows, strict=True) if rows else {}, env_id=name or env_id)
     for start, changes in CPU_PRESET:
         if given.get("preset") != "paper" and re.match(start, name):
             values |= changes
@@ -506,6 +496,8 @@ def Args(env_id: str | None = None, **given: Any) -> Settings:
     if torch.cuda.is_available() and given.setdefault("device", "cuda") != "cpu":
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     values["precision"] = "bf16" if has_bf16 else "fp32"
+    if name and not rows:
+        return extras(name).other_set(values, given)
     return resolve(Settings(**values | given))
 
 
@@ -526,7 +518,6 @@ def resolve(args: Settings) -> Settings:
 
 
 # ----- The augmented-state dataset ----------------------------------------------------------------
-
 BIT = 3.0  # A two-valued observation is ±BIT: networks learn switches sooner when they stand out.
 
 
@@ -592,7 +583,7 @@ class Dataset(nn.Module):
         flips = (switches != switches[successors]).any(1)
         flips = flips | flips[successors] | np.roll(flips, 1)
         self.flip_rows: Tensor = nn.Buffer(torch.from_numpy(moves[flips[moves]]))
-        digest = hashlib.sha256(f"{scale_floor:g}".encode())
+        digest = sha256(f"{scale_floor:g}".encode())
         for array in (states, successors, actions[:count], rewards[:count]):
             digest.update(array.data)
         self.summary = {"origin": "arrays", "rows": count, "terminal_rows": int(terminal.sum())}
@@ -671,8 +662,6 @@ def read_ogbench(path: Path, args: Settings, env: Any) -> Dataset:
 
 
 # ----- The agent: the method in a user's units, with our aids -------------------------------------
-
-
 def horizon_measure(k: Tensor, lam: Tensor, gamma: float, k_max: Tensor) -> tuple[Tensor, ...]:
     """The winsorized ξ(k), ν(k) and p_H(k), to look at. To train with others, pass a Measure."""
     chance = (lam * gamma) ** (k - 1) * (k <= k_max) * (1 - lam * gamma * (k < k_max))
@@ -705,9 +694,9 @@ class ScaledCritic(Critic):
 class OffsetFlow(Flow):
     """Predicts the end point, as (x1 - s) / stride: a small network cannot carry s through."""
 
-    def __init__(self, settings: Hyperparameters, stride: Tensor):
+    def __init__(self, settings: Hyperparameters, units: Units):
         super().__init__(settings)
-        self.stride = nn.Buffer(stride.clone())
+        self.stride = nn.Buffer(units.stride.clone())
 
     def forward(self, x: Tensor, tau: Tensor, *given: Tensor) -> Tensor:
         return (super().forward(x, tau, *given) - x) / (1 - tau)
@@ -718,34 +707,6 @@ class OffsetFlow(Flow):
     def error(self, x1: Tensor, noise: Noise, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
         error = super().error((x1 - state) / self.stride, noise, state, action, n)
         return error * (1 - noise.tau)  # the end point's error: v's has a pole at τ = 1
-
-
-class ChanceFlow(OffsetFlow):
-    """A small flow never raises a rare flag, so a head gives the odds of three flags: 0 goes on,
-    FLAG ends and pays the least, 2 FLAG ends and pays the most. The flow models what goes on."""
-
-    def __init__(self, settings: Hyperparameters, stride: Tensor):
-        super().__init__(settings, stride)
-        self.head = MLP(len(stride) + settings.action_dim + 1, 3, width=64, depth=2)
-
-    def logits(self, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
-        return 6 * self.head(state, action, n[:, None].log())  # 6: an ending's edge is sharp.
-
-    def sample(self, x: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
-        chances = self.logits(state, action, n).softmax(-1)
-        flag = (torch.special.ndtr(x[:, -1:]) > chances.cumsum(-1)[:, :2]).sum(-1)
-        v = None
-        for index in range(self.steps):  # Adams-Bashforth: Euler's steps shrink the spread.
-            last, v = v, self(x, torch.full_like(n[:, None], index / self.steps), state, action, n)
-            x = x + (v if last is None else 1.5 * v - 0.5 * last) / self.steps
-        return augment((state + self.stride * x)[:, :-1], flag)
-
-    def error(self, x1: Tensor, noise: Noise, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
-        flag = x1[:, -1:] / FLAG  # One between 1 and 2 is a mix of those two.
-        odds = (1 - (flag - torch.arange(3, device=n.device)).abs()).relu()
-        surprise = -(odds * self.logits(state, action, n).log_softmax(-1)).sum(-1)
-        error = super().error(x1, noise, state, action, n) / (1 - noise.tau).clamp(min=0.2)
-        return torch.column_stack([error[:, :-1] * (flag == 0), (surprise + 1e-9).sqrt()])
 
 
 class Agent(UHM):
@@ -761,20 +722,19 @@ class Agent(UHM):
         settings.action_dim = len(units.action_centre)
         super().__init__(settings, **parts)
         self.final_k_max = int(self.measure.schedule(torch.tensor(1.0))[1])
+        work = args.batch_size * sum(weight.numel() for weight in self.parameters())
+        self.compiling_saves = 0.005 + 1e-11 * work  # seconds an update; timing would vary results
 
-    def build(self, actor: type) -> None:
+    def build(self, actor: type) -> None:  # type: ignore[override]
         self.observations = Scaler(self.units.observation_centre, self.units.observation_scale)
         self.actions = Scaler(self.units.action_centre, self.units.action_scale)
         self.rewards = Scaler(torch.tensor(0.0), torch.tensor(self.units.reward_scale))
         self.rounded = nn.Buffer(self.units.binary & bool(self.args.round_binary))
         self.seen = nn.Buffer(torch.zeros(2, len(self.rounded) + 1))  # See `prepare`.
-        self.critic: ScaledCritic = ScaledCritic(self.settings, self.units)
-        self.actor = actor(self.settings)
         self.has_payoffs = self.args.flow_output == "chances"
-        if self.args.flow_output == "velocity":
-            return self.build_model(self.settings, Flow)
-        flow = ChanceFlow if self.has_payoffs else OffsetFlow
-        self.build_model(self.settings, flow, self.units.stride)
+        kind = extras("--flow-output chances").ChanceFlow if self.has_payoffs else OffsetFlow
+        flow = Flow if self.args.flow_output == "velocity" else partial(kind, units=self.units)
+        super().build(actor, partial(ScaledCritic, units=self.units), flow)
 
     def generate(self, x0: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
         x = super().generate(x0, state, action, n)
@@ -790,9 +750,8 @@ class Agent(UHM):
             reward = reward.clamp(*(going if self.has_payoffs else paid))
         if self.args.clip_values:
             q = q.clamp(*torch.cat([going / (1 - gamma), paid]).aminmax())
-        low, high = (paid - going) * self.has_payoffs / max(gamma, 1e-9)
-        payoff = (x1[:, -1] > 0) * (low + (high - low) * (x1[:, -1] / FLAG - 1))
-        return reward + (1 - gamma) * payoff, q + payoff  # as a state that pays for ever
+        payoff = self.flow.payoff(x1, self.seen) / max(gamma, 1e-9) if self.has_payoffs else 0
+        return reward + (1 - gamma) * payoff, q + payoff  # An ending is a state that pays for ever.
 
     def frozen_q(self, batch: Batch, action: Tensor) -> Tensor:
         unit: Tensor = self.critic.scale
@@ -815,12 +774,8 @@ class Agent(UHM):
         batch.next_observation = self.observations(batch.next_observation)
         batch.action = self.actions(batch.action)
         batch.next_action = self.actions(batch.next_action)
-        batch.reward = paid = self.rewards(batch.reward)
-        if self.has_payoffs:  # Left in R, an ending's prize would seem to pay for hovering near it.
-            batch.reward = paid.clamp(*self.seen[:, -2])
-            low, high = self.seen[:, -1] - self.seen[:, -2]
-            batch.terminal = batch.terminal * (1 + (paid - batch.reward - low) / (high - low + 1e-9))
-        return batch
+        batch.reward = self.rewards(batch.reward)
+        return self.flow.split_payoffs(batch, self.seen) if self.has_payoffs else batch
 
     def prepare(self, batch: Batch) -> Batch:
         """What comes before the loss. State changes in place, since a CUDA graph holds on to it."""
@@ -856,6 +811,9 @@ class Agent(UHM):
     def predict(self, observations: Any, actions: Any, n: Any) -> tuple[np.ndarray, np.ndarray]:
         return extras("predict").predict(self, observations, actions, n)
 
+    def predict_reward(self, observations: Any, actions: Any) -> np.ndarray:
+        return extras("predict_reward").predict_reward(self, observations, actions)
+
     def save(self, path: str | Path, **more: object) -> None:
         saved = {"format_version": FORMAT_VERSION, "args": plain(vars(self.args))}
         saved |= {"parts": self.parts, "units": self.units._asdict(), "weights": self.state_dict()}
@@ -865,8 +823,6 @@ class Agent(UHM):
 
 
 # ----- Checkpoints and the run's folder -----------------------------------------------------------
-
-
 def write_whole(path: Path, content: bytes) -> None:
     """Write to a private file, and move it into place only once it is on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -892,16 +848,7 @@ def read_checkpoint(path: str | Path) -> Row:
 
 def load(path: str | Path, device: str = "cpu", **parts: type) -> Agent:
     """The agent in a checkpoint or a run's folder. Pass any classes of your own again."""
-    saved = read_checkpoint(path)
-    if parts or saved["parts"] != ["Agent"] or unknown(saved["args"]):
-        return extras(str(path)).load(saved, device, **parts)
-    agent = Agent(Settings(**saved["args"] | {"device": device}), Units(**saved["units"]))
-    agent.load_state_dict(saved["weights"])
-    return agent
-
-
-def short_hash(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
+    return extras("load").load(read_checkpoint(path), device, **parts)
 
 
 class Run(contextlib.ExitStack):
@@ -913,8 +860,9 @@ class Run(contextlib.ExitStack):
         new = {key: x for key, x in plain(vars(agent.args)).items() if key not in ignored}
         new |= {"device": agent.step.device.type, "parts": agent.parts}
         new["data fingerprint"] = data.summary["fingerprint"]
-        code = short_hash([code, Path(__file__).read_text("utf-8")])  # An edit makes a new run.
-        agent.args.run_dir = str(agent.args.run_dir or f"runs/{name}-{short_hash([new, code])}")
+        code = sha256((code + Path(__file__).read_text("utf-8")).encode()).hexdigest()[:8]
+        request = sha256(json.dumps([new, code], sort_keys=True).encode()).hexdigest()[:8]
+        agent.args.run_dir = str(agent.args.run_dir or f"runs/{name}-{request}")  # An edit is new.
         self.agent, self.data, self.folder = agent, data, Path(agent.args.run_dir).expanduser()
         try:  # The system holds the lock, so it goes with a killed process.
             self.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False))
@@ -1007,14 +955,6 @@ class Run(contextlib.ExitStack):
 
 
 # ----- Speed, evaluation and the loop -------------------------------------------------------------
-
-
-def repays_compiling(agent: Agent, runs: int = 1) -> bool:
-    """It takes a minute. The saving is estimated, as timing it would make results differ."""
-    work = agent.args.batch_size * sum(weight.numel() for weight in agent.parameters())
-    return agent.args.compile and runs * agent.args.total_steps * (0.005 + 1e-11 * work) > 60
-
-
 def updates(update: Callable[..., Any], losses: Any, compile: bool, capture: bool) -> Iterator[Any]:
     """The results of update(losses), for ever. A speed-up that fails is left out."""
     if compile:
@@ -1032,14 +972,8 @@ def updates(update: Callable[..., Any], losses: Any, compile: bool, capture: boo
                     metrics = update(losses)
                 torch.cuda.synchronize()
                 yield metrics
-            generator = torch.cuda.default_generators[torch.cuda.current_device()]
-            unspoilt = generator.clone_state()
-            try:
-                with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
-                    metrics = update(losses)  # This only records. Each replay refills the metrics.
-            except Exception as error:  # A failed capture spoils the generator, and hides its cause.
-                generator.graphsafe_set_state(unspoilt)
-                raise error.__context__ or error from None
+            with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
+                metrics = update(losses)  # This only records. Each replay refills the metrics.
             while True:
                 graph.replay()
                 yield metrics
@@ -1050,11 +984,15 @@ def updates(update: Callable[..., Any], losses: Any, compile: bool, capture: boo
 @contextlib.contextmanager
 def attempt(speed_up: str) -> Iterator[None]:
     random_state = torch.get_rng_state()
+    clones = {generator: generator.clone_state() for generator in torch.cuda.default_generators}
     try:
         yield
     except Exception as error:
         torch.set_rng_state(random_state)
-        print(f"warning: training without {speed_up}: {error!r}", file=sys.stderr)
+        for generator, clone in clones.items():  # A failed capture leaves one unusable.
+            generator.graphsafe_set_state(clone)
+        cause = error.__context__ or error  # The end of a capture raises an error of its own.
+        print(f"warning: training without {speed_up}: {cause!r}", file=sys.stderr)
 
 
 def play(agent: Agent, env: Any, episode: int) -> Row:
@@ -1102,7 +1040,8 @@ def fit(run: Run, env: Any, evaluate: Any = evaluate, on_row: Any = lambda row: 
     every = args.eval_every or math.ceil(total / 10)
     evaluations = [*range(every, total, every), total] if env and args.eval_episodes else []
     update = lambda losses: agent.update(data.sample(agent), losses)  # noqa: E731
-    results = updates(update, agent.losses, repays_compiling(agent), capture=agent.step.is_cuda)
+    compile = args.compile and total * agent.compiling_saves > 60  # It takes a minute.
+    results = updates(update, agent.losses, compile, capture=agent.step.is_cuda)
     run.begin()
     for step in tqdm(range(start, total + 1), mininterval=1, disable=None):
         if step in evaluations or run.is_save_due(step):

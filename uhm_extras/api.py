@@ -2,15 +2,16 @@
 
 import uhm
 from uhm_extras.agents import check_class, load
-from uhm_extras.agents.queries import predict, value
+from uhm_extras.agents.chances import ChanceFlow
+from uhm_extras.agents.queries import predict, predict_reward, value
 from uhm_extras.data.fetch import ogbench_file
 from uhm_extras.data.linking import link
 from uhm_extras.runs.training import train
 from uhm_extras.runs.upgrade import upgrade
-from uhm_extras.settings import Args, Data, Extensions, Services, untried_row
+from uhm_extras.settings import Args, Data, Extensions, Services, other_set
 
-__all__ = ["Args", "check_class", "link", "load", "ogbench_file", "parse", "predict", "train"]
-__all__ += ["untried_row", "upgrade", "value"]
+__all__ = ["Args", "ChanceFlow", "check_class", "link", "load", "ogbench_file", "parse", "predict"]
+__all__ += ["predict_reward", "train", "other_set", "upgrade", "value"]
 
 
 def parse(words: list[str]) -> uhm.Settings:

@@ -18,6 +18,8 @@ class Extensions:
     heads: int = 1  # past the paper: the actor proposes this many, and Q chooses
     hide_joints: bool | None = False  # past the paper: ignore the joints of OGBench's arm
     landmarks: bool | None = False  # past the paper: see OGBench's objects from the gripper
+    waves: bool = False  # for 2 or 3 observations: actor and critic also see random sines of them
+    anchor_futures: bool = False  # for the same: value a future at the nearest real state
 
 
 @dataclass(kw_only=True)
@@ -53,15 +55,21 @@ FAMILIES = [
 ]
 OGBENCH = ["".join(name) for row in FAMILIES for name in itertools.product(*map(str.split, row))]
 
-# As uhm.ENVIRONMENTS, for the sets that we have never run. α and γ are ReBRAC's, or the nearest's.
-UNTRIED = {
+# As uhm.ENVIRONMENTS. Except for the point maze, α and γ are ReBRAC's, or the nearest set's.
+OTHER_SETS = {
+    "pointmaze": (1, 0.8, 0.995, 0.004, "sparse"),
     "antmaze-giant": (1, 0.8, 0.995, 0.003, "sparse"),
     "humanoidmaze-giant": (1, 0.9, 0.995, 0.01, "sparse"),
     "humanoidmaze": (1, 0.8, 0.995, 0.01, "sparse"),
     "antsoccer": (4, 0.8, 0.995, 0.01, "sparse"),
+    "cube-double": (2, 0.8, 0.99, 0.1, "dense"),
     "cube": (2, 0.9, 0.99, 0.1, "dense"),
+    "puzzle-4x4": (4, 0.8, 0.99, 0.3, "dense"),
     "puzzle": (2, 0.9, 0.99, 0.3, "dense"),
 }
+# What the cpu preset changes for a point maze.
+POINT_MAZE = {"waves": True, "anchor_futures": True, "activation": "relu", "width": 64}
+POINT_MAZE |= {"total_steps": 6000, "learning_rate": 2e-3, "lambda_final": 0.9, "gamma": 0.997}
 
 # --preset chunked is the cpu preset with these changes. Each row that fits the name applies.
 ARM = {"hide_joints": True, "goal_fraction": 0.02}
@@ -92,9 +100,14 @@ def Args(env_id: str | None = None, **given: Any) -> AllSettings:
     return completed(AllSettings(**values | given))
 
 
-def untried_row(name: str) -> tuple[Any, ...]:
-    check_name(name)
-    return next(row for start, row in UNTRIED.items() if name.startswith(start))
+def other_set(values: Row, given: Row) -> AllSettings:
+    """The settings for an OGBench set that uhm.py has no row for, from the preset's `values`."""
+    check_name(name := values["env_id"])
+    row = next(row for start, row in OTHER_SETS.items() if name.startswith(start))
+    values = values | dict(zip(uhm.COLUMNS, row, strict=True))
+    if name.startswith("pointmaze") and given.get("preset") != "paper":
+        values |= POINT_MAZE
+    return completed(values | given)
 
 
 def completed(args: uhm.Settings | Row) -> AllSettings:

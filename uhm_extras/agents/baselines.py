@@ -44,7 +44,9 @@ class Baseline(Extended):
 class ModelFree(Baseline):
     """An agent with no flow and no reward net."""
 
-    def build_model(self, settings: Any, flow: Any, *options: Tensor) -> None:
+    def build(self, actor: type) -> None:  # type: ignore[override]
+        super().build(actor)
+        del self.flow
         self.add_module("reward", NoReward())
         self.has_payoffs = False  # The data's own rewards are exact.
 

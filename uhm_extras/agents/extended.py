@@ -4,9 +4,10 @@ import warnings
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from uhm import Actor, Agent, Settings, Units, require
-from uhm_extras.agents import joints, landmarks
+from uhm import Actor, Agent, Batch, Noise, Settings, Units, require
+from uhm_extras.agents import joints, landmarks, walls
 from uhm_extras.agents.heads import Heads
 from uhm_extras.agents.queries import vectors
 from uhm_extras.settings import AllSettings, completed
@@ -27,7 +28,7 @@ class Extended(Agent):
             units = joints.hidden(units, args.env_id or "")
         super().__init__(args, units, **parts)
 
-    def build(self, actor: type) -> None:
+    def build(self, actor: type) -> None:  # type: ignore[override]
         self.settings.gamma **= self.args.chunk
         self.measure = type(self.measure)(self.settings)
         if self.args.heads > 1:
@@ -39,6 +40,19 @@ class Extended(Agent):
         if self.args.landmarks:
             for net in (self.actor, *self.critic.twins):
                 landmarks.add(net, self.args.env_id or "", self.units)
+        if self.args.waves:
+            require(issubclass(actor, Actor), "--waves needs an actor that subclasses uhm.Actor")
+            require(not self.args.landmarks, "--waves and --landmarks cannot go together")
+            for net in (self.actor, *self.critic.twins):
+                walls.add_waves(net, self.settings.observation_dim)
+        self.move = float(self.units.stride[:-1].norm()) / 2  # a typical step's length
+
+    def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> tuple[Tensor, Tensor]:
+        if not (self.args.anchor_futures and "flow" in self.ema):
+            return super().worth(batch, noise, n, x1)
+        anchors, excess = walls.anchored(x1, batch.next_observation)
+        reward, q = super().worth(batch, noise, n, anchors)
+        return reward, q - walls.STRAYING_COST * self.units.reward_size * excess / self.move
 
     def plan(self, observations: Any) -> np.ndarray:
         actions = super().act(vectors(observations, self.units))

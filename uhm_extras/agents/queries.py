@@ -60,3 +60,15 @@ def predict(agent: Agent, observations: Any, actions: Any, n: Any) -> tuple[np.n
     futures = undo(agent.observations, x1[:, :-1])
     futures[:, agent.observations.scale.isinf()] = torch.nan  # The model never saw hidden ones.
     return futures.numpy(force=True)[rows], (x1[:, -1] > 0).numpy(force=True)[rows]
+
+
+@torch.no_grad()
+def predict_reward(agent: Agent, observations: Any, actions: Any) -> np.ndarray:
+    """The mean reward of a step, (N,), with what an ending may pay."""
+    require("flow" in agent.ema, "predict_reward needs a reward net, and this --algo trains none")
+    observation, action, rows = read(agent, observations, actions)
+    reward = agent.reward(observation, action)[:, 0]
+    if agent.has_payoffs:
+        reward = reward.clamp(*agent.seen[:, -2])
+        reward += agent.flow.mean_payoff(nn.functional.pad(observation, (0, 1)), action, agent.seen)
+    return undo(agent.rewards, reward).numpy(force=True)[rows]

@@ -184,7 +184,7 @@ def fit(plans: dict[int, Plan], errors: list[Exception | None]) -> None:
     runs = {index: plan.run for index, plan in plans.items()}
     stack = Stack([run.agent for run in runs.values()])
     args = stack.members[0].args
-    compile = uhm.repays_compiling(stack.members[0], len(runs))
+    compile = args.compile and len(runs) * args.total_steps * stack.members[0].compiling_saves > 60
     results = stack.updates([run.data for run in runs.values()], compile, stack.step.is_cuda)
     steps = {index: int(run.agent.step) for index, run in runs.items()}  # of those that go on
 

@@ -1,0 +1,64 @@
+"""`--flow-output chances`: the horizon model for a world with chance in it, such as a user's own.
+
+A small flow never raises a rare flag. So a head gives the odds of an ending, and the flow models
+only what goes on. The flag also says what the ending pays: FLAG the least, and 2 FLAG the most.
+`seen` is uhm.Agent's ranges, of which the last two are those of rewards that go on, and of all.
+"""
+
+import torch
+from torch import Tensor
+
+from uhm import FLAG, MLP, Batch, Hyperparameters, Noise, OffsetFlow, Units, augment
+
+SHARPNESS = 6  # An ending has a sharp edge, which unscaled logits take long to reach.
+
+
+class ChanceFlow(OffsetFlow):
+    def __init__(self, settings: Hyperparameters, units: Units):
+        super().__init__(settings, units)
+        self.head = MLP(len(units.stride) + settings.action_dim + 1, 3, width=64, depth=2)
+
+    def log_chances(self, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
+        """Of the flags 0, FLAG and 2 FLAG, (B, 3)."""
+        return (SHARPNESS * self.head(state, action, n[:, None].log())).log_softmax(-1)
+
+    def sample(self, x: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
+        chances = self.log_chances(state, action, n).exp()
+        flag = (torch.special.ndtr(x[:, -1:]) > chances.cumsum(-1)[:, :2]).sum(-1)
+        previous = None
+        for index in range(self.steps):  # Adams-Bashforth, since Euler's steps shrink the spread.
+            tau = torch.full_like(n[:, None], index / self.steps)
+            velocity = self(x, tau, state, action, n)
+            x = x + (velocity if previous is None else 1.5 * velocity - 0.5 * previous) / self.steps
+            previous = velocity
+        return augment((state + self.stride * x)[:, :-1], flag)
+
+    def error(self, x1: Tensor, noise: Noise, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
+        """Its squares sum to the flow's loss, in rows that go on, plus the head's cross-entropy."""
+        flag = x1[:, -1:] / FLAG
+        truth = (1 - (flag - torch.arange(3, device=n.device)).abs()).relu()  # a mix of two
+        surprise = -(truth * self.log_chances(state, action, n)).sum(-1)
+        error = super().error(x1, noise, state, action, n)[:, :-1]
+        error = error / (1 - noise.tau).clamp(min=0.2)  # The late steps decide the spread.
+        return torch.column_stack([error * (flag == 0), (surprise + 1e-9).sqrt()])
+
+    def split_payoffs(self, batch: Batch, seen: Tensor) -> Batch:
+        """Move what only an ending can pay out of r, and into the flag.
+
+        Left to the reward net, a prize would seem to pay for hovering beside it.
+        """
+        going = batch.reward.clamp(*seen[:, -2])
+        least, most = seen[:, -1] - seen[:, -2]
+        share = (batch.reward - going - least) / (most - least + 1e-9)
+        batch.reward, batch.terminal = going, batch.terminal * (1 + share.clamp(0, 1))
+        return batch
+
+    def payoff(self, states: Tensor, seen: Tensor) -> Tensor:
+        """What each state's flag stands for."""
+        least, most = seen[:, -1] - seen[:, -2]
+        return (states[:, -1] > 0) * (least + (most - least) * (states[:, -1] / FLAG - 1))
+
+    def mean_payoff(self, state: Tensor, action: Tensor, seen: Tensor) -> Tensor:
+        """Of the next step."""
+        chances = self.log_chances(state, action, torch.ones_like(state[:, 0])).exp()
+        return chances[:, 1:] @ (seen[:, -1] - seen[:, -2])
