@@ -1128,7 +1128,7 @@ class TestOnCuda:
     def test_compiled_graph_never_syncs_and_keeps_drawing(self, algo, capsys):
         dataset = Dataset(episodes())
         agent = make_agent(
-            dataset, algo=algo, device="cuda", precision=None, total_steps=10, learning_rate=0
+            dataset, algo=algo, device="cuda", precision="bf16", total_steps=10, learning_rate=0
         )
         results = trainers_updates(agent, dataset, True, True)
         for _ in range(5):  # compilation, warm-up and capture

@@ -401,11 +401,7 @@ class Method(Hyperparameters):
     observation_dim: int = field(init=False, repr=False, compare=False)  # The data decides these.
     action_dim: int = field(init=False, repr=False, compare=False)
     alpha: float = 0.03  # the weight of cloning, with Q in the unit of --alpha-unit
-    batch_size: int = 256  # rows in an update
-
-
-@dataclass(kw_only=True)
-class Aids:
+    batch_size: int = 256  # rows in an update. The settings below are our aids.
     flow_output: Literal["velocity", "offset", "chances"] = "velocity"  # Flow, or a subclass
     alpha_unit: Literal["return", "effect"] = "return"  # a typical return, or an action's effect
     clip_futures: bool = False  # keep generated states and their rewards in the data's range
@@ -417,7 +413,7 @@ class Aids:
 
 
 @dataclass(kw_only=True)
-class Settings(Job, Method, Aids):
+class Settings(Job, Method):
     """Make them with `Args`. The defaults beside the names are the paper preset's."""
 
 
@@ -425,9 +421,7 @@ OGBENCH = r"(\w+maze|antsoccer|cube|scene|puzzle)[-\w]*-(navigate|stitch|explore
 # OGBench's default task, the paper's λ_f, and γ, α and the reward. The extras know the other sets.
 COLUMNS = ("task", "lambda_final", "gamma", "alpha", "reward")
 ENVIRONMENTS = {
-    "antmaze-(?!giant)": (1, 0.8, 0.99, 0.003, "sparse"),
     "cube-single": (2, 0.8, 0.99, 1.0, "dense"),
-    "scene": (2, 0.8, 0.99, 0.1, "sparse"),
     "puzzle-3x3": (4, 0.8, 0.99, 0.1, "sparse"),
 }
 # What the cpu preset changes. Each row that fits the name applies. docs/method.md has the reasons.
@@ -439,8 +433,6 @@ CPU_PRESET: list[tuple[str, Row]] = [
     ("$", {"alpha_unit": "effect", "alpha": 0.5}),  # your own data
     (OGBENCH, {"flow_output": "offset", "flow_steps": 2, "goal_fraction": 0.03, "critics": 1}),
     ("puzzle-3x3", {"total_steps": 64_000, "gamma": 0.999, "alpha": 0.08, "flip_fraction": 0.4}),
-    ("antmaze", {"total_steps": 30_000, "learning_rate": 3e-3}),
-    ("antmaze", {"gamma": 0.995, "alpha": 0.015, "activation": "relu"}),
 ]
 LIMITS = {  # The first pattern that is found in a setting's name applies.
     "gamma|lambda": (0, 0.999999),  # Any closer to 1, float32 rounds them to 1.
@@ -480,8 +472,10 @@ def unknown(values: Row) -> str:
 def Args(env_id: str | None = None, **given: Any) -> Settings:
     """The settings for an environment and a preset, with whatever is given on top."""
     given = plain({name: value for name, value in given.items() if value is not None})
-    if unknown(given) or given.get("preset") == "chunked":
-        return extras(unknown(given) or "--preset chunked").Args(env_id, **given)
+    if unknown(given) or given.get("preset") == "chunked" or "-100m" in (env_id or ""):
+        return extras(unknown(given) or "--preset chunked, or a set in shards,").Args(
+            env_id, **given
+        )
     suffix = r"(?:-singletask)?(?:-task([1-5]))?(?:-v0)?(?:\.npz)?$"
     name, task, _ = re.split(suffix, env_id or "", maxsplit=1)
     name = name if re.match(OGBENCH, name) else ""
@@ -645,7 +639,7 @@ def ogbench_file(args: Settings) -> Path:
 def read_ogbench(path: Path, args: Settings, env: Any) -> Dataset:
     from ogbench.relabel_utils import relabel_dataset
 
-    require(zipfile.is_zipfile(path), f"{path} is damaged or incomplete")
+    require(zipfile.is_zipfile(path), f"{path} is damaged, cut short or a Git LFS pointer")
     with np.load(path, allow_pickle=False) as file:
         count = np.flatnonzero(file["terminals"])[: args.dataset_episodes][-1] + 1
         arrays = {key: file[key][:count] for key in file if key not in ("qvel", "format_version")}
@@ -795,9 +789,8 @@ class Agent(UHM):
     def act(self, observations: Any) -> np.ndarray:
         """The actor's actions, (N, A). A single observation gets a single action."""
         rows = torch.from_numpy(np.array(observations, np.float32, ndmin=2))
-        size = self.settings.observation_dim
-        fits = rows.shape[1:] == (size,) and rows.isfinite().all()
-        require(fits, f"an observation must be {size} finite numbers; got {np.shape(observations)}")
+        problem = f"an observation must be {self.settings.observation_dim} finite numbers"
+        require(rows.shape[1:] == self.observations.scale.shape and rows.isfinite().all(), problem)
         actions = self.actor.act(self.observations(rows.to(self.step.device)), self.critic)
         actions = (self.actions.centre + self.actions.scale * actions).numpy(force=True)
         return actions[0] if np.ndim(observations) == 1 else actions
@@ -846,7 +839,7 @@ def read_checkpoint(path: str | Path) -> Row:
     return saved if version == FORMAT_VERSION else extras(f"format {version}").upgrade(saved)
 
 
-def load(path: str | Path, device: str = "cpu", **parts: type) -> Agent:
+def load(path: str | Path, device: str = "cpu", **parts: Any) -> Agent:
     """The agent in a checkpoint or a run's folder. Pass any classes of your own again."""
     return extras("load").load(read_checkpoint(path), device, **parts)
 
@@ -864,10 +857,10 @@ class Run(contextlib.ExitStack):
         request = sha256(json.dumps([new, code], sort_keys=True).encode()).hexdigest()[:8]
         agent.args.run_dir = str(agent.args.run_dir or f"runs/{name}-{request}")  # An edit is new.
         self.agent, self.data, self.folder = agent, data, Path(agent.args.run_dir).expanduser()
-        try:  # The system holds the lock, so it goes with a killed process.
-            self.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False))
-        except filelock.Timeout as error:
-            raise InputError(f"another process is running in {self.folder}") from error
+        lock = filelock.FileLock(self.folder / ".lock", blocking=False)  # A kill releases it.
+        with contextlib.suppress(filelock.Timeout):
+            self.enter_context(lock)
+        require(lock.is_locked, f"another process is running in {self.folder}")
         self.rng: Any = torch.cuda if agent.step.is_cuda else torch
         self.state: Row = {"identity": new, "code": code, "log": [], "seconds": 0.0}
         self.state |= {"sums": {}, "summed": 0}  # of the metrics since the log's last row
@@ -908,13 +901,12 @@ class Run(contextlib.ExitStack):
     def add(self, metrics: Metrics) -> None:
         self.is_saved = False
         sums = self.state["sums"]  # They stay on the device, so nothing waits for it.
-        self.state["sums"] = {name: sums.get(name, 0) + metrics[name] for name in metrics}
+        sums |= {name: sums.get(name, 0) + metrics[name] for name in metrics}
         self.state["summed"] += 1
 
     def is_save_due(self, step: int) -> bool:
         every = self.agent.args.checkpoint_every
-        is_time = step % every == 0 if every else time.monotonic() > self.saved_at + 180
-        return is_time or bool(self.held)
+        return bool(self.held or (step % every == 0 if every else time.monotonic() > self.save_at))
 
     def means(self, step: int) -> Row:
         row = {name: x.item() / self.state["summed"] for name, x in self.state["sums"].items()}
@@ -926,7 +918,7 @@ class Run(contextlib.ExitStack):
         self.state |= {"sums": {}, "summed": 0, "seconds": self.state["seconds"] + self.lap}
         with (self.folder / "metrics.jsonl").open("a") as file:
             print(json.dumps(row), file=file)
-        shown = [key for key in row if re.match("step|critic|q_mean|updates|success$|return", key)]
+        shown = filter(re.compile("step|critic|q_mean|updates|success$|return|.*error").match, row)
         tqdm.write(", ".join(f"{key} {round(row[key], 3)}" for key in shown))
         self.timed_at, self.timed_step = time.monotonic(), row["step"]
 
@@ -937,7 +929,7 @@ class Run(contextlib.ExitStack):
         self.agent.save(self.folder / "checkpoint.pt", optimizer=adam, rng=rng, run=self.state)
         lines = "".join(json.dumps(row) + "\n" for row in self.state["log"])
         write_whole(self.folder / "metrics.jsonl", lines.encode())
-        self.is_saved, self.saved_at = True, time.monotonic()
+        self.is_saved, self.save_at = True, time.monotonic() + 180
         while self.held:
             self.on_signal(self.held.pop(0), None)
 
@@ -1084,7 +1076,7 @@ def parse(words: list[str], *more: Any) -> Settings:
 
     defaults, _ = tyro.cli(choose, args=words, return_unknown_args=True, add_help=False)
     groups = {}
-    for topic in (Job, Method, Aids, *more):
+    for topic in cast(list[Any], [Job, Method, *more]):
         own = {name: x for name, x in defaults.items() if name in topic.__dataclass_fields__}
         groups[topic.__name__.lower()] = topic(**own)
     flat = [tyro.conf.OmitArgPrefixes]

@@ -27,10 +27,7 @@ if __name__ == "__main__":
     sys.path.insert(0, str(ROOT))
 
 import uhm  # noqa: E402
-from uhm_extras.reports import (
-    pictures,  # noqa: E402
-    tables,  # noqa: E402
-)
+from uhm_extras.reports import pictures, tables  # noqa: E402
 
 RESULTS, PAGE = ROOT / "experiments" / "results", ROOT / "docs" / "results.md"
 SCORES = RESULTS / "scores.csv"
@@ -46,7 +43,7 @@ def keep_logs(run: Path, name: str) -> None:
     uhm.require((run / "result.json").exists(), f"{run} is not a finished run")
     uhm.require(not (RESULTS / name).exists(), f"{RESULTS / name} exists; delete it to replace it")
     config = json.loads((run / "config.json").read_bytes())
-    config |= {"run_dir": name, "dataset": config["dataset"] and Path(config["dataset"]).name}
+    config |= {"run_dir": name, "dataset": config.get("dataset") and Path(config["dataset"]).name}
     config["dataset_dir"] = uhm.Settings.dataset_dir
     config["versions"] = {key: config["versions"][key] for key in PACKAGES}
     (RESULTS / name).mkdir(parents=True)
@@ -88,7 +85,9 @@ def export_agent(run: Path, path: Path) -> None:
     for name, tensor in weights.items():
         if torch.allclose(tensor, online := weights[name.removeprefix("ema.")], rtol=0, atol=1e-5):
             weights[name] = online
-    torch.save({key: saved[key] for key in ("format_version", "args", "units", "weights")}, path)
+    torch.save(
+        {key: saved[key] for key in ("format_version", "args", "parts", "units", "weights")}, path
+    )
 
 
 def select(names: Iterable[str], patterns: str) -> list[str]:

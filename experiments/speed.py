@@ -167,7 +167,10 @@ def compare_paths(options: argparse.Namespace) -> None:
             times = seconds_per_call(calls | peer, device, options.seconds)
             seconds = times["ours"] / way.members
             cells = [algo, str(way), f"{products.flops / 1e9:.2f}", f"{1e3 * seconds:.2f}"]
-            cells += [f"{times['limit'] / seconds:.0%}", *(f"{times[x] / seconds:.2f}" for x in peer)]
+            cells += [
+                f"{times['limit'] / seconds:.0%}",
+                *(f"{times[x] / seconds:.2f}" for x in peer),
+            ]
             print("|", " | ".join(cells), "|", flush=True)
 
 

@@ -21,11 +21,15 @@ class Field:
     slope: float = 0.0
     hazard: float = 0.0  # the chance that any step ends the walk
 
-    def move(self, s: np.ndarray, a: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    def move(
+        self, s: np.ndarray, a: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, ...]:
         """s', r, and whether s' is terminal."""
         after = np.clip(s + 0.1 * np.clip(a, -1, 1) + rng.normal(0, 0.04, s.shape), -1, 1)
         in_goal, in_pit = self.places(after)
-        reward = np.select([in_goal, in_pit], [self.goal, self.pit], self.step + self.slope * s[:, 0])
+        reward = np.select(
+            [in_goal, in_pit], [self.goal, self.pit], self.step + self.slope * s[:, 0]
+        )
         return after, reward, in_goal | in_pit | (rng.random(len(s)) < self.hazard)
 
     def places(self, s: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

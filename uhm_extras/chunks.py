@@ -7,10 +7,11 @@ discount γ^h. The method is untouched, and its n counts chunks. docs/chunks.md 
 import math
 
 import torch
+from torch import Tensor
 
 from uhm import Dataset, require
 from uhm_extras.data.columns import warn
-from uhm_extras.data.linking import action_units, view_of
+from uhm_extras.data.linking import view_of
 
 
 def chunked(dataset: Dataset, length: int, gamma: float) -> Dataset:
@@ -23,6 +24,10 @@ def chunked(dataset: Dataset, length: int, gamma: float) -> Dataset:
     require("chunk" not in dataset.units.layout, "the data is in chunks of another length already")
     data = view_of(dataset)
     rows, recorded = torch.arange(len(data.states)), torch.arange(len(data.ends))
+    last_rows = data.ends.nonzero()[:, 0]
+    longest = int(last_rows.diff(prepend=torch.tensor([-1])).max())
+    require(length <= longest, f"no episode has {length} steps in time order; lower --chunk")
+    generator = torch.Generator().manual_seed(0)
     terminal, at = data.states[:, -1] > 0, rows
     rewards, is_whole = torch.zeros(len(rows)), rows < len(recorded)
     for step in range(length):
@@ -30,27 +35,68 @@ def chunked(dataset: Dataset, length: int, gamma: float) -> Dataset:
         rewards += gamma**step * data.rewards[at] * moves
         is_whole &= moves | terminal[at]
         at = data.successors[at]
+    is_whole[recorded] &= would_be_whole(data, length, generator) | terminal[recorded]
     successors = torch.where(is_whole, at, rows)
     check_kept(data, int((successors != rows).sum()), length)
 
-    end_rows = data.ends.nonzero()[:, 0]
-    last_rows = end_rows[torch.searchsorted(end_rows, recorded)]
-    # Past a terminal state actions have no effect, so the last recorded one fills the chunk.
-    steps = torch.minimum(recorded[:, None] + torch.arange(length), last_rows[:, None])
     actions = torch.full((len(rows), length * data.actions.shape[1]), math.nan)
-    actions[recorded] = data.actions[steps].flatten(1)
-    own = action_units(actions[recorded].numpy(), 0.1 if data.scale_floor else 1.8)
+    actions[recorded] = data.actions[action_rows(data, length, generator)].flatten(1)
     actions[~is_whole] = math.nan
 
     linked = [x.numpy() for x in (data.states, successors, actions, rewards, data.ends)]
-    chunks = Dataset(linked, linked=True, scale_floor=data.scale_floor)
-    layout = data.units.layout | {"chunk": length, "gamma": gamma}
-    chunks.units, chunks.summary = chunks.units._replace(**own, layout=layout), data.summary
+    chunks, units = Dataset(linked, linked=True, scale_floor=data.scale_floor), data.units
+    chunks.summary = data.summary
+    chunks.units = chunks.units._replace(
+        action_centre=units.action_centre.repeat(length),
+        action_scale=units.action_scale.repeat(length),
+        layout=units.layout | {"chunk": length, "gamma": gamma},
+    )
     ahead = chunks.goal_rows
     for _ in range(math.ceil(10 / length)):  # ten steps, not ten chunks
         ahead = successors[ahead]
     chunks.goal_rows = chunks.goal_rows[terminal[ahead]]
     return chunks
+
+
+def would_be_whole(data: Dataset, length: int, generator: torch.Generator) -> Tensor:
+    """Would each row's chunk have escaped the timeout, had nothing terminated?
+
+    Keeping only the terminated ones of those that would not have makes endings look likelier. Where
+    the recording stops at the ending, the other episodes' timeouts give the odds (Kaplan-Meier).
+    """
+    lasts = data.ends.nonzero()[:, 0]
+    episode = data.ends.cumsum(0) - data.ends.long()
+    firsts = torch.cat([torch.tensor([0]), lasts[:-1] + 1])
+    goes_on = data.successors[lasts] != lasts
+    steps = lasts - firsts + goes_on
+    stops = goes_on & (data.states[data.successors[lasts], -1] > 0)
+
+    size = int(steps.max()) + length + 1
+    cut, ended = (torch.bincount(steps[kind], minlength=size) for kind in (~stops, stops))
+    at_risk = len(steps) - (cut + ended).cumsum(0) + cut
+    allowed = torch.cat([torch.ones(1), (1 - cut / at_risk.clamp(min=1)).cumprod(0)])  # k steps
+    needed, had = torch.arange(len(episode)) - firsts[episode] + length, steps[episode]
+    luck = torch.rand(len(episode), generator=generator)
+    return (needed <= had) | stops[episode] & (luck * allowed[had] < allowed[needed])
+
+
+def action_rows(data: Dataset, length: int, generator: torch.Generator) -> Tensor:
+    """The rows whose actions make up each row's chunk, (N, length).
+
+    Past the recording's end they have no effect, and must carry no news of the ending. So each is
+    what followed a like action in an unrelated row: as smooth as the data, and no more so.
+    """
+    lasts, inner = data.ends.nonzero()[:, 0], (~data.ends).nonzero()[:, 0]
+    scaled, path = data.actions / data.units.action_scale, [lasts]
+    for _ in range(length - 1):
+        drawn = inner[torch.randint(len(inner), (len(lasts), 32), generator=generator)]
+        distances = (scaled[drawn] - scaled[path[-1], None]).square().sum(-1)
+        distances[drawn == path[-1][:, None]] = math.inf
+        path.append(drawn.gather(1, distances.argmin(1, keepdim=True))[:, 0] + 1)
+    episode = data.ends.cumsum(0) - data.ends.long()
+    ahead = torch.arange(len(episode))[:, None] + torch.arange(length)
+    past = (ahead - lasts[episode, None]).clamp(min=0)
+    return torch.where(past > 0, torch.stack(path, dim=1)[episode].gather(1, past), ahead)
 
 
 def check_kept(data: Dataset, kept: int, length: int) -> None:

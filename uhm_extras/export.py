@@ -25,32 +25,45 @@ class Policy(nn.Module):
         agent = copy.deepcopy(agent).cpu().requires_grad_(False)
         self.actor, self.observations, self.actions = agent.actor, agent.observations, agent.actions
         self.chunk = agent.units.layout.get("chunk", 1)
+        origin = agent.units.layout.get("origin")
+        self.origin = torch.tensor(origin, dtype=torch.float64) if origin else None
         self.critic = agent.critic  # An actor with several heads asks it which to follow.
 
     def forward(self, *parts: Tensor) -> Tensor:
-        observations = self.observations(torch.cat([part.flatten(1) for part in parts], dim=1))
+        raw = torch.cat([part.flatten(1) for part in parts], dim=1)
+        observations = self.observations(
+            raw if self.origin is None else (raw - self.origin).float()
+        )
         actions = undo(self.actions, self.actor.act(observations, self.critic))
         return actions.unflatten(1, (self.chunk, -1)) if self.chunk > 1 else actions
 
 
 def export(agent: Agent, path: str | Path) -> None:
-    """Write the policy for float32 inputs and any batch size. The path's ending picks the kind."""
+    """Write the policy for any batch size. The path's ending picks the kind."""
     path = Path(path).expanduser()
     require(path.suffix in (".pt2", ".onnx"), f"{path} must end in .pt2 or .onnx")
+    require(not getattr(agent.args, "policy", None), "this run valued a policy, and learned none")
     shapes = agent.units.layout.get("keys", {"observations": [agent.settings.observation_dim]})
-    example = tuple(torch.zeros(2, *shape) for shape in shapes.values())
+    kind = torch.float64 if "origin" in agent.units.layout else torch.float32
+    example = tuple(torch.zeros(2, *shape, dtype=kind) for shape in shapes.values())
     rows = {0: torch.export.Dim("rows")}
     program = torch.export.export(
         Policy(agent).eval(), example, dynamic_shapes={"parts": (rows,) * len(example)}
     )
+    for node in program.graph.nodes:  # These hold the paths of this machine.
+        node.meta.pop("stack_trace", None)
     if path.suffix == ".pt2":
         torch.export.save(program, content := io.BytesIO())
         return write_whole(path, content.getvalue())
     optional("onnxscript")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists operators that we never use.
     with warnings.catch_warnings(action="ignore"):
-        model = torch.onnx.export(
-            program, input_names=list(shapes), output_names=["actions"], verbose=False
-        )
+        model = torch.onnx.export(program, verbose=False)
     assert model is not None
+    graph = model.model.graph
+    for index, value in enumerate(output for node in graph for output in node.outputs):
+        value.name = f"//{index}"  # No key of the user's can clash with it.
+    for value, key in zip(graph.inputs, shapes, strict=True):
+        value.name = key
+    graph.outputs[0].name = "//actions" if "actions" in shapes else "actions"
     return write_whole(path, model.model_proto.SerializeToString())

@@ -20,6 +20,7 @@ class Extensions:
     landmarks: bool | None = False  # past the paper: see OGBench's objects from the gripper
     waves: bool = False  # for 2 or 3 observations: actor and critic also see random sines of them
     anchor_futures: bool = False  # for the same: value a future at the nearest real state
+    policy: str | Path | None = None  # value this saved agent or .onnx file, and learn no actor
 
 
 @dataclass(kw_only=True)
@@ -28,6 +29,9 @@ class Data:
     data_source: Literal["auto", "official", "regenerated"] = "auto"  # auto prefers official
     time_limit: int | None = None  # steps in an episode (None: the environment's own limit)
     holdout_episodes: int = 0  # keep these out of training, and log the errors on them
+    as_stated: bool = False  # your data is right as it is: infer nothing, and doubt nothing
+    shards: bool = False  # read OGBench's large set, as the name NAME-100m-v0 also asks
+    init_from: str | Path | None = None  # start from this run's weights, units and settings
 
 
 @dataclass(kw_only=True)
@@ -42,7 +46,8 @@ class AllSettings(uhm.Settings, Extensions, Data, Services):
 
 
 DEFAULTS = vars(Extensions()) | vars(Data()) | vars(Services())
-FREE = {"dataset", "data_source", "track", "eval_workers"}  # The fingerprint covers the first two.
+FREE = {"track", "eval_workers"}
+FREE |= {"dataset", "data_source", "as_stated"}  # The data's fingerprint covers these.
 
 FAMILIES = [
     ("pointmaze- antmaze-", "medium- large- giant- teleport-", "navigate stitch"),
@@ -59,17 +64,23 @@ OGBENCH = ["".join(name) for row in FAMILIES for name in itertools.product(*map(
 OTHER_SETS = {
     "pointmaze": (1, 0.8, 0.995, 0.004, "sparse"),
     "antmaze-giant": (1, 0.8, 0.995, 0.003, "sparse"),
+    "antmaze": (1, 0.8, 0.99, 0.003, "sparse"),
     "humanoidmaze-giant": (1, 0.9, 0.995, 0.01, "sparse"),
     "humanoidmaze": (1, 0.8, 0.995, 0.01, "sparse"),
     "antsoccer": (4, 0.8, 0.995, 0.01, "sparse"),
+    "scene": (2, 0.8, 0.99, 0.1, "sparse"),
     "cube-double": (2, 0.8, 0.99, 0.1, "dense"),
     "cube": (2, 0.9, 0.99, 0.1, "dense"),
     "puzzle-4x4": (4, 0.8, 0.99, 0.3, "dense"),
     "puzzle": (2, 0.9, 0.99, 0.3, "dense"),
 }
-# What the cpu preset changes for a point maze.
-POINT_MAZE = {"waves": True, "anchor_futures": True, "activation": "relu", "width": 64}
-POINT_MAZE |= {"total_steps": 6000, "learning_rate": 2e-3, "lambda_final": 0.9, "gamma": 0.997}
+CPU_PRESET: list[tuple[str, Row]] = [  # as uhm.CPU_PRESET
+    ("pointmaze", {"waves": True, "anchor_futures": True, "activation": "relu", "width": 64}),
+    ("pointmaze", {"total_steps": 6000, "learning_rate": 2e-3, "lambda_final": 0.9}),
+    ("pointmaze", {"gamma": 0.997}),
+    ("antmaze", {"total_steps": 30_000, "learning_rate": 3e-3, "activation": "relu"}),
+    ("antmaze", {"gamma": 0.995, "alpha": 0.015}),
+]
 
 # --preset chunked is the cpu preset with these changes. Each row that fits the name applies.
 ARM = {"hide_joints": True, "goal_fraction": 0.02}
@@ -91,6 +102,10 @@ def Args(env_id: str | None = None, **given: Any) -> AllSettings:
     for name in given.keys() - AllSettings.__dataclass_fields__.keys():
         nearest = difflib.get_close_matches(name, AllSettings.__dataclass_fields__, 1, 0)
         raise uhm.InputError(f"there is no setting {name}; the nearest is {nearest[0]}")
+    if env_id and "-100m" in env_id:
+        name = env_id.replace("-100m", "")
+        require(uhm.Args(name, device="cpu").task, f"{env_id} is not one of OGBench's large sets")
+        env_id, given = name, given | {"shards": True}
     is_chunked = given.get("preset") == "chunked"
     own = {name: value for name, value in given.items() if name not in DEFAULTS}
     values = vars(uhm.Args(env_id, **own | ({"preset": "cpu"} if is_chunked else {})))
@@ -105,8 +120,9 @@ def other_set(values: Row, given: Row) -> AllSettings:
     check_name(name := values["env_id"])
     row = next(row for start, row in OTHER_SETS.items() if name.startswith(start))
     values = values | dict(zip(uhm.COLUMNS, row, strict=True))
-    if name.startswith("pointmaze") and given.get("preset") != "paper":
-        values |= POINT_MAZE
+    for start, changes in CPU_PRESET:
+        if given.get("preset") != "paper" and name.startswith(start):
+            values |= changes
     return completed(values | given)
 
 
@@ -139,6 +155,7 @@ def check_source(settings: AllSettings, has_data: bool) -> None:
     require(not name.startswith("powderworld-"), f"{name} has discrete actions, not continuous")
     if has_data:
         usual = uhm.Args(settings.env_id, device="cpu").reward
+        require(not settings.shards, "a -100m name reads OGBench's shards, and not your data")
         require(settings.reward == usual, "--reward relabels OGBench's data, and not yours")
     else:
         check_name(name)

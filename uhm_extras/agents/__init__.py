@@ -2,6 +2,7 @@
 
 import uhm
 from uhm import Agent, Row, Units, require
+from uhm_extras.agents import given
 from uhm_extras.agents.baselines import BASELINES
 from uhm_extras.agents.extended import Extended
 from uhm_extras.settings import Extensions, completed
@@ -26,12 +27,20 @@ def check_class(kind: type, args: uhm.Settings, units: Units) -> None:
     require(issubclass(kind, wanted), f"{problem}: use uhm_extras.agents.make_agent(args, units)")
 
 
-def load(saved: Row, device: str, agent: type | None = None, **parts: type) -> Agent:
+def load(
+    saved: Row,
+    device: str,
+    agent: type | None = None,
+    policy: given.Policy | None = None,
+    **parts: type,
+) -> Agent:
     settings, units = completed(saved["args"] | {"device": device}), Units(**saved["units"])
     kind = agent or agent_class(settings, units)
-    given = sorted(part.__name__ for part in [kind, *parts.values()])
-    problem = f"it was trained with the classes {saved['parts']}, not {given}"
-    require(given == saved["parts"], f"{problem}: pass yours as agent=, actor= or measure=")
+    names = sorted(part.__name__ for part in [kind, *parts.values()])
+    problem = f"it was trained with the classes {saved['parts']}, not {names}"
+    require(names == saved["parts"], f"{problem}: pass yours as agent=, actor= or measure=")
     loaded = kind(settings, units, **parts)
     loaded.load_state_dict(saved["weights"])
+    if policy is not None:
+        given.follow(loaded, policy)
     return loaded

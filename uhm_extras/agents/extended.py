@@ -8,6 +8,7 @@ from torch import Tensor
 
 from uhm import Actor, Agent, Batch, Noise, Settings, Units, require
 from uhm_extras.agents import joints, landmarks, walls
+from uhm_extras.agents.given import Given
 from uhm_extras.agents.heads import Heads
 from uhm_extras.agents.queries import vectors
 from uhm_extras.settings import AllSettings, completed
@@ -24,6 +25,10 @@ class Extended(Agent):
         require(args.chunk == length, f"{problem}: see uhm_extras.chunks.chunked")
         gamma = units.layout.get("gamma", args.gamma)
         require(gamma == args.gamma, f"the chunks have gamma {gamma}, not {args.gamma}")
+        if args.policy:
+            is_whole = not (args.hide_joints or units.layout.keys() & {"chunk", "origin"})
+            problem = "chunks, hidden joints, or observations that float32 cannot hold"
+            require(is_whole, f"a given policy cannot be valued with {problem}")
         if args.hide_joints:
             units = joints.hidden(units, args.env_id or "")
         super().__init__(args, units, **parts)
@@ -31,21 +36,32 @@ class Extended(Agent):
     def build(self, actor: type) -> None:  # type: ignore[override]
         self.settings.gamma **= self.args.chunk
         self.measure = type(self.measure)(self.settings)
-        if self.args.heads > 1:
+        if self.args.policy:
+            require(actor is Actor, "a given policy replaces the actor, so it cannot go with yours")
+            actor = Given
+        elif self.args.heads > 1:
             require(actor is Actor, "--heads replaces the actor, so it cannot go with your own")
             actor = Heads
-        if self.args.landmarks:
-            landmarks.check(self.args.env_id or "", actor)
         super().build(actor)
+        nets = list(self.critic.twins) if self.args.policy else [self.actor, *self.critic.twins]
+        if self.args.landmarks or self.args.waves:
+            problem = "--landmarks and --waves need an actor that subclasses uhm.Actor"
+            require(issubclass(actor, Actor | Given), problem)
         if self.args.landmarks:
-            for net in (self.actor, *self.critic.twins):
+            for net in nets:
                 landmarks.add(net, self.args.env_id or "", self.units)
         if self.args.waves:
-            require(issubclass(actor, Actor), "--waves needs an actor that subclasses uhm.Actor")
             require(not self.args.landmarks, "--waves and --landmarks cannot go together")
-            for net in (self.actor, *self.critic.twins):
+            for net in nets:
                 walls.add_waves(net, self.settings.observation_dim)
         self.move = float(self.units.stride[:-1].norm()) / 2  # a typical step's length
+
+    def standardise(self, batch: Batch) -> Batch:
+        problem = (
+            "float32 cannot hold this data's observations, so a Batch must come from a Dataset"
+        )
+        require(batch.source or "origin" not in self.units.layout, problem)
+        return super().standardise(batch)
 
     def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> tuple[Tensor, Tensor]:
         if not (self.args.anchor_futures and "flow" in self.ema):
@@ -63,5 +79,3 @@ class Extended(Agent):
             problem = "act gives only the first action of a chunk, which scores worse"
             warnings.warn(f"{problem}: use `for action in agent.plan(observation)`", stacklevel=2)
         return self.plan(observations)[..., 0, :]
-
-

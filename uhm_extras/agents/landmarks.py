@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from uhm import Actor, Units, require
+from uhm import Units, require
 from uhm_extras.agents.joints import JOINTS, has_arm
 
 # After the joints, OGBench observes the gripper, then any cubes. Lengths are in decimetres.
@@ -91,13 +91,9 @@ class WithLandmarks(nn.Module):
         return torch.cat(features, dim=-1)
 
 
-def check(env_id: str, actor: type) -> None:
-    require(has_arm(env_id), "--landmarks needs a cube, scene or puzzle --env-id of OGBench's")
-    require(issubclass(actor, Actor), "--landmarks needs an actor that subclasses uhm.Actor")
-
-
 def add(net: Any, env_id: str, units: Units) -> None:
     """Put the features before an MLP's first layer, so data, model and exports need no change."""
+    require(has_arm(env_id), "--landmarks needs a cube, scene or puzzle --env-id of OGBench's")
     first, features = net.layers[0], WithLandmarks(env_id, units)
     size = features(torch.zeros(first[0].in_features)).numel()
     first[0] = nn.Sequential(features, nn.Linear(size, first[0].out_features))

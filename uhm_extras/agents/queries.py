@@ -13,7 +13,10 @@ from uhm_extras.data import dicts
 def vectors(observations: Any, units: Units) -> Any:
     """Observations as the data's reader made them, from dicts if the data had dicts."""
     if "keys" in units.layout:
-        return dicts.joined(observations, units.layout["keys"])
+        observations = dicts.joined(observations, units.layout["keys"])
+    origin = units.layout.get("origin")
+    if origin and np.shape(observations)[-1:] == (len(origin),):  # Another size is refused later.
+        return np.subtract(observations, origin)
     return observations
 
 
@@ -59,7 +62,10 @@ def predict(agent: Agent, observations: Any, actions: Any, n: Any) -> tuple[np.n
     x1 = agent.generate(torch.randn_like(state), state, action, horizons)
     futures = undo(agent.observations, x1[:, :-1])
     futures[:, agent.observations.scale.isinf()] = torch.nan  # The model never saw hidden ones.
-    return futures.numpy(force=True)[rows], (x1[:, -1] > 0).numpy(force=True)[rows]
+    states = futures.numpy(force=True)
+    if "origin" in agent.units.layout:
+        states = states + agent.units.layout["origin"]
+    return states[rows], (x1[:, -1] > 0).numpy(force=True)[rows]
 
 
 @torch.no_grad()

@@ -33,7 +33,7 @@ def add_waves(net: Any, size: int) -> None:
 
 
 def anchored(states: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-    """`--anchor-futures`: each state at the nearest real one, and how much farther than is usual."""
+    """`--anchor-futures`: each state at the nearest real one, and how unusually far that is."""
     columns = zip(states[:, :-1].T, real.T, strict=True)
     squares: Any = sum((ours[:, None] - theirs).square() for ours, theirs in columns)
     nearest = squares.argmin(1)

@@ -1,24 +1,28 @@
 """The command behind `python eval.py` and `uhm-eval`."""
 
+import contextlib
 import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import tyro
 
 import uhm
 from uhm import require
 from uhm_extras import export
+from uhm_extras.agents import given
+from uhm_extras.data import holdout, sources
 from uhm_extras.reports import pictures, tables
-from uhm_extras.runs import envs
+from uhm_extras.reports.report import Report
+from uhm_extras.runs import envs, starts
 from uhm_extras.settings import AllSettings, completed
 
 
 @dataclass
 class Options:
-    """Evaluate, picture or export a saved agent, or tabulate a folder of runs."""
+    """Evaluate, judge, picture or export a saved agent, or tabulate a folder of runs."""
 
     path: tyro.conf.Positional[Path]  # a run's folder, a checkpoint file, or a folder of runs
     episodes: int | None = None  # None: as in training, or no score if a file is asked for
@@ -27,6 +31,8 @@ class Options:
     video: Path | None = None  # write one episode here, as .gif or .mp4
     futures: Path | None = None  # on a maze, draw the model's sampled futures beside real ones
     errors: Path | None = None  # draw the model's error against n
+    report: Path | None = None  # judge the run by recorded episodes, and draw that here
+    dataset: Path | None = None  # the episodes for --report (None: the run's own data)
     format: Literal["markdown", "csv", "latex"] = "markdown"  # of the table
     by_task: bool = False  # give each task its own row in the table
     curves: Path | None = None  # draw the runs' learning curves
@@ -43,10 +49,35 @@ def environment_settings(options: Options, agent: uhm.Agent) -> AllSettings:
             settings.env_id, settings.task = named.env_id, named.task
         return settings
     name = settings.env_id or ""
-    require(name, f"{options.path} was trained without a simulator; name one with --env-id")
+    remedy = "Judge it by --report report.png, use it by --export, or name one with --env-id"
+    require(name, f"{options.path} was trained without a simulator. {remedy}")
     # A file must not choose what code runs.
     require(":" not in name, f"{name} imports a module; if you trust it, repeat it with --env-id")
     return settings
+
+
+def show_report(options: Options, agent: uhm.Agent, path: Path) -> None:
+    settings = completed(agent.args)
+    if options.dataset:
+        settings.dataset, settings.dataset_episodes = options.dataset, None
+    run = uhm.read_checkpoint(options.path).get("run", {})
+    trained_on = run.get("identity", {}).get("data fingerprint")
+    problem = "the run's data came from Python: save it by np.savez, and give it as --dataset"
+    require(settings.dataset or settings.task, problem)
+    has_env = settings.env_id and ":" not in settings.env_id
+    with envs.open_env(settings) if has_env else contextlib.nullcontext() as env:
+        dataset = sources.read(settings, None, env, settings.time_limit or envs.own_time_limit(env))
+    starts.same_shapes(agent.units, dataset.units)
+    rows: Any
+    if dataset.summary["fingerprint"] != trained_on:
+        rows, about = dataset.rows, "all of this data, which is not known to be the run's own"
+    elif settings.holdout_episodes:
+        dataset, rows = holdout.split(dataset, settings.holdout_episodes)
+        about = f"{settings.holdout_episodes} held-out episodes"
+    else:
+        rows, about = dataset.rows, "rows that it trained on; --holdout-episodes keeps some apart"
+    print(f"judged on {about}", *Report(agent, dataset, rows, path).findings, sep="\n")
+    print(f"wrote {path}")
 
 
 def show_agent(options: Options) -> None:
@@ -55,13 +86,19 @@ def show_agent(options: Options) -> None:
     if options.video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "egl")  # MuJoCo reads this when it is imported.
     agent = uhm.load(options.path, options.device)
+    valued = completed(agent.args).policy
+    if valued and valued != given.FUNCTION:
+        policy = given.saved_policy(Path(valued).expanduser(), agent.units, options.device)
+        given.follow(agent, policy)
     drawings = {pictures.video: options.video, pictures.futures: options.futures}
     drawings[pictures.errors] = options.errors
     if options.export:
         export.export(agent, options.export)
         print(f"wrote {options.export}")
-        if not (options.episodes or any(drawings.values())):
-            return
+    if options.report:
+        show_report(options, agent, options.report)
+    if (options.export or options.report) and not (options.episodes or any(drawings.values())):
+        return
 
     settings = environment_settings(options, agent)
     rendering = {"render_mode": "rgb_array"} if options.video and not settings.task else {}
@@ -98,8 +135,8 @@ def main() -> None:
         if is_agent and not options.curves:
             show_agent(options)
         else:
-            files = options.video, options.futures, options.errors, options.export
-            require(not any(files), "pictures, videos and exports need one agent")
+            files = options.video, options.futures, options.errors, options.export, options.report
+            require(not any(files), "pictures, videos, reports and exports need one agent")
             show_runs(options)
     except (uhm.InputError, OSError) as error:
         sys.exit(f"error: {error}")

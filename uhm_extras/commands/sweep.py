@@ -5,6 +5,7 @@
 Flags after `--` go to every run. The same command again does only what is missing.
 """
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -25,11 +26,11 @@ import tyro
 
 import uhm
 from uhm import require
-from uhm_extras.data import fetch
+from uhm_extras.data import fetch, sources
 from uhm_extras.optional import optional
 from uhm_extras.processes import usable_cores
 from uhm_extras.reports.tables import REPORTS, paper_scores
-from uhm_extras.runs import together, upgrade
+from uhm_extras.runs import envs, starts, together, upgrade
 from uhm_extras.settings import OGBENCH, AllSettings, completed, deciding
 
 VARIANTS = {algo: f"--algo {algo}" for algo in ("uhm", "td", "dtd", "mbtd", "ghm")} | {
@@ -40,6 +41,7 @@ VARIANTS = {algo: f"--algo {algo}" for algo in ("uhm", "td", "dtd", "mbtd", "ghm
     "q-0.1": "--tail-mass 0.1",
     "q-1e-8": "--tail-mass 1e-8",
 }
+LARGEST_ARRAY = 1000  # Slurm's default limit is 1,001 jobs.
 
 
 @dataclass
@@ -89,10 +91,37 @@ class Job:
             stored = upgrade.upgrade_settings(stored)
         if config["format_version"] == 1 or not config["code"]["hash"]:
             asked = upgrade.with_stored_defaults(asked, stored)
+        if asked["init_from"]:
+            parent = uhm.read_checkpoint(asked["init_from"])
+            asked = vars(starts.inherited(self.settings, parent))
+        if asked["policy"]:
+            asked = asked | {"beta": 0.0, "policy_noise": 0.0}
         source = config["data"]["origin"].split()[0]
         same_data = stored.get("dataset") == asked["dataset"]
-        same_data &= bool(asked["dataset"]) or asked["data_source"] in ("auto", source)
+        if same_data and asked["dataset"]:  # Another file may have taken its place.
+            same_data = config["data"]["fingerprint"] == fingerprint(self.settings)
+        else:
+            same_data &= asked["data_source"] in ("auto", source)
         return same_data and deciding(completed(stored)) == deciding(completed(asked))
+
+
+def fingerprint(settings: AllSettings) -> str | None:
+    names = "dataset", "env_id", "task", "time_limit", "dataset_episodes", "as_stated"
+    file = Path(str(settings.dataset)).expanduser()
+    stamp = file.stat().st_mtime_ns if file.exists() else None
+    return fingerprint_of(stamp, **{name: getattr(settings, name) for name in names})
+
+
+@functools.cache
+def fingerprint_of(stamp: int | None, **given: Any) -> str | None:
+    """Each version of a file is read once. If it cannot be, its jobs will say why."""
+    settings = completed(given)
+    try:
+        with envs.open_env(settings) or contextlib.nullcontext() as env:
+            limit = settings.time_limit or envs.own_time_limit(env)
+        return str(sources.read_steps(settings, None, None, limit).summary["fingerprint"])
+    except uhm.InputError:
+        return None
 
 
 @dataclass
@@ -127,26 +156,32 @@ def teams(jobs: list[Job], size: int) -> list[Team]:
 
 
 def expand(sweep: Sweep, common: list[str]) -> list[Job]:
-    envs: list[str] = []
+    names: list[str] = []
     for name in sweep.envs:
-        envs += [env for env, row in paper_scores().items() if row["suite"] == name] or [name]
+        names += [env for env, row in paper_scores().items() if row["suite"] == name] or [name]
     if sweep.dataset:
         common = ["--dataset", str(sweep.dataset), *common]
-    jobs = {}
-    grid = itertools.product(sweep.variants, envs or [""], sweep.tasks, sweep.seeds)
+    jobs: dict[str, Job] = {}
+    grid = itertools.product(sweep.variants, names or [""], sweep.tasks, sweep.seeds)
     for variant, env, task, seed in grid:
         name, is_custom, flags = variant.partition("=")
         problem = f"{name} is not one of {', '.join(VARIANTS)}, or NAME=--flag value"
         require(is_custom or name in VARIANTS, problem)
+        is_folder = name.strip(". ") and not re.search(r"[/\\:]", name)
+        require(is_folder, f"the variant's name '{name}' cannot name a folder in --out")
         named = uhm.Args(env or None, task=task or None, device="cpu")
         label, own = named.env_id or "own-data", ["--seed", str(seed)]
         if named.env_id in OGBENCH:
             label, own = f"{label}-task{named.task}", ["--task", str(named.task), *own]
+        if getattr(named, "shards", False):
+            label, own = f"{label}-100m", ["--shards", *own]
         if named.env_id:
             own = ["--env-id", named.env_id, *own]
         folder = sweep.out.resolve() / name / re.sub("[/:]", "_", f"{label}-seed{seed}")
         extra = shlex.split(flags if is_custom else VARIANTS[name])
-        jobs[folder] = job = Job(folder, [*common, *extra, *own, "--run-dir", str(folder)])
+        job = Job(folder, [*common, *extra, *own, "--run-dir", str(folder)])
+        first = jobs.setdefault(str(folder).casefold(), job)  # Some file systems ignore case.
+        require(first.flags == job.flags, f"two different jobs would share {folder}: rename one")
         if not job.settings.dataset:
             require(env, "give --envs or --dataset")
             require(named.env_id in OGBENCH, f"{env} is not an OGBench dataset or a suite")
@@ -162,7 +197,7 @@ def with_data(jobs: list[Job]) -> list[Job]:
         # With this, a table reports the job even if it never runs.
         (job.folder / "command.json").write_text(json.dumps(job.flags))
         args = job.settings
-        key = args.env_id, args.dataset_dir, args.data_source, args.dataset_episodes
+        key = args.env_id, args.dataset_dir, args.data_source, args.dataset_episodes, args.shards
         if args.dataset is None and key not in available:
             try:
                 available[key] = bool(fetch.any_file(args))
@@ -249,9 +284,11 @@ def submit(jobs: list[Job], sweep: Sweep) -> int:
     )
     try:
         array = teams(new, sweep.together)
-        for team, handle in zip(array, executor.submit_array(array) if new else [], strict=True):
-            for job in team.jobs:
-                (job.folder / "slurm-id").write_text(handle.job_id)
+        for start in range(0, len(array), LARGEST_ARRAY):
+            part = array[start : start + LARGEST_ARRAY]
+            for team, handle in zip(part, executor.submit_array(part), strict=True):
+                for job in team.jobs:
+                    (job.folder / "slurm-id").write_text(handle.job_id)
     except submitit.core.utils.FailedJobError as error:
         raise uhm.InputError(f"Slurm refused the jobs: {error}") from error
     print(f"submitted {len(new)} jobs; {len(jobs) - len(new)} were queued already. Logs: {logs}")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from uhm import InputError, require
-from uhm_extras.data import dicts
+from uhm_extras.data import dicts, doubts
 
 # For each role, its usual names. Letter case and a plural's "s" do not matter.
 NAMES = {
@@ -20,7 +20,7 @@ NAMES = {
     "rewards": "reward rew",
     "terminals": "terminal terminated termination",
     "timeouts": "timeout time_out truncated truncation timelimit.truncated",
-    "dones": "done dones_float",
+    "dones": "done dones_float episode_terminal",
     "masks": "mask not_done",
     "valids": "valid",
     "episodes": "episode episode_id episode_index episode_idx episode_number episode_num ep_id "
@@ -43,6 +43,25 @@ class Columns:
     keys: dict[str, str] = field(default_factory=dict)  # the user's key for each role
     unread: list[str] = field(default_factory=list)
     shapes: dicts.Shapes = field(default_factory=dict)  # of dict observations
+    origin: np.ndarray | None = None  # subtracted from observations, before float32 rounds them
+    as_stated: bool = False
+
+    def narrowed(self, role: str, key: str, array: np.ndarray) -> np.ndarray:
+        """Vectors as float32 (N, size), rewards as float32 (N,), and flags as booleans."""
+        array = checked(role, key, array)
+        if role == "episodes":
+            return array
+        if not self.as_stated and role in (*VECTORS, "rewards"):
+            doubts.check_strays(role, key, array)
+        if role in OBSERVATIONS:
+            self.origin = origin_of(array) if self.origin is None else self.origin
+            if self.origin.any() and len(self.origin) == array.shape[1]:
+                array = array - self.origin
+                problem = f"'{key}' spans too much for float32 to hold its moves: rescale it"
+                doubts.trust(self.as_stated or not origin_of(array).any(), problem)
+        if role in VECTORS:
+            return array.astype(np.float32, copy=False)
+        return array[:, 0].astype(np.float32) if role == "rewards" else array[:, 0] != 0
 
 
 def warn(message: str) -> None:
@@ -79,9 +98,9 @@ def entry(source: Mapping[str, Any], key: str) -> Any:
         raise InputError(f"'{key}' does not hold plain numbers: {error}") from error
 
 
-def read_columns(source: Mapping[str, Any], check: bool = True) -> Columns:
+def read_columns(source: Mapping[str, Any], as_stated: bool, check: bool = True) -> Columns:
     """The arrays that have a role. Each is checked and narrowed before the next is read."""
-    columns = Columns()
+    columns = Columns(as_stated=as_stated)
     has_other_state = False
     # Beside `obs`, robomimic and others keep the simulator's own `states`, so those come last.
     for key in sorted(source, key=lambda key: len(str(key)) * ("state" in str(key).lower())):
@@ -103,7 +122,7 @@ def read_columns(source: Mapping[str, Any], check: bool = True) -> Columns:
             columns.unread.append(key)
             has_other_state = True
             continue
-        array = checked(role, key, array) if check else array
+        array = columns.narrowed(role, key, array) if check else array
         if first is None:
             columns.arrays[role], columns.keys[role] = array, key
         else:
@@ -116,7 +135,7 @@ def read_columns(source: Mapping[str, Any], check: bool = True) -> Columns:
 
 
 def checked(role: str, key: str, array: np.ndarray) -> np.ndarray:
-    """Vectors as float32 (N, size), rewards as float32 (N,), and flags as booleans."""
+    """Rows of finite numbers, (N, size)."""
     shape = array.shape
     require(shape and all(shape), f"'{key}' is empty, or not an array: its shape is {shape}")
     problem = "each row must be a flat vector, and images are not supported"
@@ -134,45 +153,19 @@ def checked(role: str, key: str, array: np.ndarray) -> np.ndarray:
         is_finite = abs(float(value)) < float(np.finfo(np.float32).max)
         fault = f"{value:g}, which is too large to be real," if is_finite else None
         raise InputError(f"'{key}' has {fault or 'NaN or infinity'} in row {row}")
-    if role in VECTORS or role == "rewards":
-        check_outliers(role, key, array)
-    if role == "observations":
-        check_rounding(key, array)
-    if role in VECTORS:
-        return array.astype(np.float32, copy=False)
-    return array[:, 0].astype(np.float32) if role == "rewards" else array[:, 0] != 0
+    return array
 
 
-def check_outliers(role: str, key: str, array: np.ndarray) -> None:
-    """A stray value, such as a sentinel, would set the scale of its whole column."""
-    sample = np.sort(array[:: len(array) // 5000 + 1].astype(np.float64), axis=0)
-    margin = -(-len(sample) // 200)
-    if len(sample) < 20:
-        return
-    low, high = sample[margin], sample[-1 - margin]
-    room = 20 * np.maximum(high - low, 1)
-    if role != "actions":  # Rare events are often real here, so only a far larger one is suspect.
-        room = np.where(high > low, 1000 * (high - low), np.inf)
-    if np.all(array.min(0) >= low - room) and np.all(array.max(0) <= high + room):
-        return
-    strays = np.argwhere((array < low - room) | (array > high + room))
-    row, index = strays[0]
-    usual = f"99% of that column is from {low[index]:.3g} to {high[index]:.3g}"
-    message = f"'{key}' has {array[row, index]:g} in row {row}, where {usual}"
-    is_stray_action = role == "actions" and len(set(strays[:, 0])) <= 3
-    require(not is_stray_action, f"{message}; correct it, or leave the row out")
-    warn(f"{message}. Values like it ({len(strays)} in all) will set the column's scale")
-
-
-def check_rounding(key: str, array: np.ndarray) -> None:
-    """Training is in float32, which cannot hold small moves of a large number."""
+def origin_of(array: np.ndarray) -> np.ndarray:
+    """0, or the middle of a column that is so large that float32 would lose its moves."""
+    origin = np.zeros(array.shape[1])
     if np.can_cast(array.dtype, np.float32):
-        return
-    for index, values in enumerate(array[:20_000].T):
-        moves = np.abs(np.diff(values.astype(np.float64)))
-        size = np.abs(values.astype(np.float64)).max()
+        return origin
+    for index, column in enumerate(array[:20_000].T):
+        values = column.astype(np.float64)
+        moves, size = np.abs(np.diff(values)), np.abs(values).max()
         # A column that is constant but for float64's own rounding has no motion to lose.
-        moves = moves[moves > 1e-12 * size]
-        if len(moves) and np.spacing(np.float32(size)) > (move := np.median(moves)) / 4:
-            problem = f"column {index} of '{key}' is near {size:.7g} and moves by {move:.2g}"
-            warn(f"{problem}, which float32 loses. Subtract a constant from it, here and in use")
+        moves = moves[moves > 1e-14 * size]
+        if len(moves) and np.spacing(np.float32(size)) > np.median(moves) / 4:
+            origin[index] = np.median(values)
+    return origin

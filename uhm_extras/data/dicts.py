@@ -23,6 +23,15 @@ def leaves(entry: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def without_tuples(value: Any) -> Any:
+    """The observation of a Tuple space, as a dict by position."""
+    if isinstance(value, tuple):
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping):
+        return {str(key): without_tuples(part) for key, part in value.items()}
+    return value
+
+
 def is_vector(rows: Any) -> bool:
     """Are these rows of numbers, and not of images or text? A small matrix counts as a vector."""
     shape = np.shape(rows)
@@ -40,6 +49,8 @@ def shapes_of(entry: Mapping[str, Any]) -> tuple[Shapes, list[str]]:
 
 def joined(observations: Any, shapes: Shapes) -> Any:
     """One dict as a vector; a dict of rows, or a list of dicts, as rows. Arrays stay as given."""
+    if any(name.isdigit() for key in shapes for name in key.split("/")):
+        observations = without_tuples(observations)
     if isinstance(observations, list | tuple) and isinstance(observations[0], Mapping):
         return np.stack([joined(observation, shapes) for observation in observations])
     if not isinstance(observations, Mapping):

@@ -1,11 +1,11 @@
-"""Work out where episodes end and why, and find the rows that are no transitions."""
+"""Work out where episodes end, and why."""
 
 import numpy as np
 
 from uhm import InputError, require
-from uhm_extras.data.columns import BY_POSITION, Columns, warn
-
-Arrays = dict[str, np.ndarray]
+from uhm_extras.data.columns import Columns
+from uhm_extras.data.doubts import Arrays, trust
+from uhm_extras.data.false_rows import blank_rows
 
 
 def jumps(arrays: Arrays) -> np.ndarray:
@@ -56,7 +56,7 @@ def drop_padding_masks(columns: Columns) -> None:
             is_padding = role == "valids" or keys[role].lower() == "mask"
             is_padding |= keys.get("terminals", "terminals").lower() != "terminals"
         if is_padding:
-            del arrays[role]
+            arrays["filled"] = arrays.pop(role)
             columns.unread.append(f"{keys.pop(role)} (it only marks the filled rows)")
 
 
@@ -75,22 +75,35 @@ def masks_describe_the_next_state(columns: Columns, ends: np.ndarray) -> bool:
     return False
 
 
-def terminals_in_dones(columns: Columns, timeouts: np.ndarray, limit: int | None) -> np.ndarray:
-    """`done` covers both kinds of ending, so look for any sign that one is a timeout."""
-    arrays, key = columns.arrays, columns.keys["dones"]
+def terminals_in_dones(arrays: Arrays, timeouts: np.ndarray, limit: int | None) -> np.ndarray:
+    """`done` covers both kinds of ending."""
     dones = arrays["dones"]
     if "timeouts" in arrays:
         return dones & ~arrays["timeouts"]
-    lengths = steps_taken(dones | timeouts)
-    if limit and np.any(dones & (lengths == limit)):
-        return dones & (lengths != limit)
-    if dones.sum() > 2 and len(set(lengths[dones])) == 1 and (length := lengths[dones][0]) > 1:
-        problem = f"every '{key}' comes after {length} steps, as a time limit would"
-        if columns.keys.get("episodes", BY_POSITION) != BY_POSITION:
-            warn(f"{problem}, so they are taken as timeouts. Name them 'terminals' if they are not")
-            return np.zeros_like(dones)
-        warn(f"{problem}. They are taken as terminal: if they are not, add them as 'timeouts'")
-    return dones
+    return dones & (steps_taken(dones | timeouts) != (limit or 0))
+
+
+def check_reasons(flat: Arrays, keys: dict[str, str], limit: int | None) -> None:
+    """Lengths tell whether episodes ended by the clock or by their state."""
+    terminals = flat["terminals"]
+    ends = terminals | flat["timeouts"] | jumps(flat)
+    lengths = steps_taken(ends)
+    key = keys.get("terminals") or keys.get("dones") or keys.get("masks")
+    if key is None:
+        longest = lengths.max()
+        early = np.sum(lengths[:-1][ends[:-1]] < longest)
+        problem = f"{early} episodes end in under {longest} steps, and no key says why"
+        trust(not early, f"{problem}: give 'terminals', which are 0 where one was only cut")
+        return
+    longest = lengths.max()
+    at_limit, just_before = (np.sum(terminals & (lengths == longest - k)) for k in (0, 1))
+    is_never_cut = not np.any((ends & ~terminals & (lengths == longest))[:-1])
+    piles_up = at_limit > max(3 * just_before + 2, ends.sum() / 20) or longest == limit
+    if longest > 1 and at_limit > 1 and is_never_cut and piles_up:
+        problem = f"'{key}' ends {at_limit} episodes after {longest} steps, as a time limit would"
+        trust(
+            False, f"{problem}: mark those as 'timeouts', or name it 'dones' and give --time-limit"
+        )
 
 
 def with_endings(columns: Columns, limit: int | None) -> Arrays:
@@ -105,7 +118,7 @@ def with_endings(columns: Columns, limit: int | None) -> Arrays:
     problem = "the data has no 'terminals' (give zeros, if no state is terminal)"
     require(flags & arrays.keys(), f"{problem}; its keys are {names}")
     drop_padding_masks(columns)
-    kept = ["observations", "actions", "rewards", "next_observations"]
+    kept = ["observations", "actions", "rewards", "next_observations", "filled"]
     flat = {role: arrays[role] for role in kept if role in arrays}
     terminals, dones = arrays.get("terminals", never), arrays.get("dones", never)
     timeouts = arrays.get("timeouts", never) | marked_ends(arrays)
@@ -116,89 +129,9 @@ def with_endings(columns: Columns, limit: int | None) -> Arrays:
             return flat | {"terminals": ~arrays["masks"], "timeouts": ends}
         return flat | {"masks": arrays.get("masks", ~never), "terminals": ends}
     if "dones" in arrays and "terminals" not in arrays:
-        terminals = terminals_in_dones(columns, timeouts, limit)
+        terminals = terminals_in_dones(arrays, timeouts, limit)
     timeouts = timeouts | dones
     marks_timeouts = arrays.keys() & {"timeouts", "episodes", "starts", "next_observations"}
     if limit and not marks_timeouts:  # as D4RL's own loader does
         timeouts = timeouts | (steps_taken(terminals | timeouts) % limit == 0)
     return flat | {"terminals": terminals, "timeouts": timeouts}
-
-
-def blank_rows(arrays: Arrays) -> np.ndarray:
-    """With T + 1 observations, the first row of padding still holds the episode's last one."""
-    blank = arrays["rewards"] == 0
-    blank[blank] = ~arrays["actions"][blank].any(1)
-    following = arrays.get("next_observations", arrays["observations"])
-    goes_on = ~arrays.get("terminals", arrays.get("dones", np.zeros_like(blank)))[blank]
-    blank[blank] = ~arrays["observations"][blank].any(1) | goes_on & ~following[blank].any(1)
-    return blank
-
-
-def unfilled_rows(flat: Arrays, bounds: np.ndarray) -> np.ndarray:
-    """Rows of zeros at the end of a buffer, or of an episode that was padded to a common length."""
-    blank = blank_rows(flat)
-    rows = np.arange(len(blank))
-    next_filled = np.minimum.accumulate(np.where(blank, len(rows), rows)[::-1])[::-1]
-    last_row = np.minimum.accumulate(np.where(bounds, rows, len(rows) - 1)[::-1])[::-1]
-    unfilled = next_filled > last_row
-    return unfilled if unfilled.sum() > 1 else np.zeros_like(blank)
-
-
-def filler_rows(flat: Arrays) -> np.ndarray:
-    """After each ending, a Gymnasium vector environment spends one step, which pays 0, on reset."""
-    observations, rewards = flat["observations"], flat["rewards"]
-    none = np.zeros(0, int)
-    ends = np.flatnonzero(flat["terminals"] | flat.get("timeouts", False))
-    if "masks" in flat or len(ends) < 2:
-        return none
-    lag, following = 1, flat.get("next_observations")
-    if following is not None:  # With several environments, their rows take turns.
-        matches = (observations[ends[0] + 1 : ends[0] + 4097] == following[ends[0]]).all(1)
-        lag += int(matches.argmax()) if len(matches) else 0
-    rows = ends[ends + lag < len(rewards) - (following is None)] + lag
-    if len(rows) < 2 or rewards[rows].any() or np.isin(rows, ends).any():
-        return none
-    if following is not None and not np.array_equal(observations[rows], following[rows - lag]):
-        return none
-
-    def typical_move(rows: np.ndarray) -> float:
-        there = observations[rows + 1] if following is None else following[rows]
-        return float(np.median(np.linalg.norm(there - observations[rows], axis=1)))
-
-    resets = typical_move(rows) > 3 * typical_move(np.minimum(rows + lag, len(rewards) - 2))
-    if not resets and np.mean(rewards == 0) ** len(rows) > 1e-3:  # It may well be chance.
-        return none
-    if following is None:  # Only next observations can prove it.
-        warn("each episode's first row pays 0. If it is a vector environment's reset, leave it out")
-        return none
-    return rows
-
-
-def without_false_rows(flat: Arrays, bounds: np.ndarray) -> Arrays:
-    """`bounds` marks the last row of each episode that the user gave separately."""
-    unfilled = unfilled_rows(flat, bounds)
-    if unfilled.any():
-        require(not unfilled.all(), "every row of the data is zero")
-        warn(f"left out {unfilled.sum()} unfilled rows of zeros, from row {unfilled.argmax()} on")
-        ends = "terminals" if "masks" in flat else "timeouts"
-        flat = flat | {ends: flat[ends] | np.roll(unfilled, -1)}
-        flat = {key: array[~unfilled] for key, array in flat.items()}
-    if len(fillers := filler_rows(flat)):
-        what = "the resets of a vector environment, one after each ending"
-        warn(f"left out {len(fillers)} rows, from row {fillers[0]} on, that are {what}")
-        flat = {key: np.delete(array, fillers, axis=0) for key, array in flat.items()}
-    return flat
-
-
-def check_order(flat: Arrays) -> None:
-    """Without next_observations, s' is the next row, which is right only for rows in time order."""
-    rows = flat["observations"][:5000].astype(np.float64)
-    if "next_observations" in flat or len(rows) < 50:
-        return
-    linked = ~(flat["terminals"] | flat.get("timeouts", False))[: len(rows) - 1]
-    rows = rows.clip(*np.quantile(rows, [0.01, 0.99], axis=0))  # A spike is no sign of disorder.
-    moves = np.abs(np.diff(rows, axis=0))[linked]
-    chance = np.abs(rows - np.random.default_rng(0).permutation(rows)).mean(0)
-    if len(moves) and chance.any() and np.all(moves.mean(0) >= 0.8 * chance):
-        problem = "each row is taken as the next state of the one before, but they look unrelated"
-        warn(f"{problem}. Shuffled or interleaved rows need 'next_observations'")

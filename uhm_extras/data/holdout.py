@@ -1,10 +1,10 @@
-"""Keep a few episodes out of training, and measure the errors on them."""
+"""Keep a few episodes out of training."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from uhm import Agent, Dataset, require
+from uhm import Dataset, require
 from uhm_extras.data.linking import view_of
 
 MOST_ROWS = 4096
@@ -29,18 +29,3 @@ def split(dataset: Dataset, episodes: int) -> tuple[Dataset, Tensor | None]:
     dataset.flip_rows = dataset.flip_rows[~is_held[dataset.flip_rows]]
     require(len(held) and len(dataset.rows), "--holdout-episodes leaves one side without a row")
     return dataset, held[:: len(held) // MOST_ROWS + 1]
-
-
-@torch.no_grad()
-def errors(agent: Agent, dataset: Dataset, rows: Tensor) -> dict[str, float]:
-    """In standard units, like the training losses. The noise is the same at every call."""
-    device = agent.step.device
-    batch = agent.standardise(dataset.batch(rows.to(device)))
-    with torch.random.fork_rng([device] if agent.step.is_cuda else []):
-        torch.manual_seed(0)
-        progress = agent.step / agent.args.total_steps
-        _, metrics = agent.losses(batch, agent.draw_noise(len(rows)), progress)
-        action = agent.actor.act(batch.observation, agent.critic)
-    metrics["cloning_error"] = (action - batch.action).square().sum(-1).mean()
-    names = ["critic_loss", "model_loss", "reward_loss", "cloning_error"]
-    return {f"holdout_{name}": metrics[name].item() for name in names if name in metrics}

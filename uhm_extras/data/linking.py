@@ -16,7 +16,7 @@ Linked = tuple[np.ndarray, ...]  # states, successors, actions, rewards and ends
 def link(source: Any) -> tuple[Linked, Row]:
     """The rows, and the units that uhm.py does not measure."""
     flat = formats.flat_arrays(source)
-    units = action_units(flat["actions"], 0.1 if "masks" in flat else 1.8)
+    units = action_units(flat["actions"])
     return linked_rows(flat), units | {"layout": flat["layout"]}
 
 
@@ -50,12 +50,10 @@ def linked_rows(flat: Mapping[str, Any]) -> Linked:
     return states, successors, actions, np.pad(rewards, (0, len(following))), ends
 
 
-def action_units(actions: np.ndarray, least_span: float) -> Row:
-    """A dimension is rescaled from its range, unless it lies in [-1, 1] and spans enough of it."""
+def action_units(actions: np.ndarray) -> Row:
+    """The data's range becomes [-1, 1], so the actor cannot leave it."""
     low, high = actions.min(0), actions.max(0)
-    is_rescaled = (low < -1) | (high > 1) | (high - low < least_span)
-    centre = np.where(is_rescaled, (low + high) / 2, 0)
-    scale = np.where(is_rescaled, np.maximum((high - low) / 2, 1e-9), 1)
+    centre, scale = (low + high) / 2, np.maximum((high - low) / 2, 1e-9)
     return {"action_centre": torch.tensor(centre), "action_scale": torch.tensor(scale)}
 
 

@@ -22,7 +22,6 @@ from uhm_extras.processes import follow_parent, usable_cores
 # A script yields (observation, action), and is sent the (observation, info) that follows.
 Script = Generator[tuple[np.ndarray, np.ndarray], Any, None]
 Cell = tuple[int, ...]
-collection_env = functools.cache(make_env)  # one for each worker
 SIZES = {  # The first pattern that is found applies.
     "stitch": (5000, 201),
     "explore": (10_000, 501),
@@ -37,6 +36,34 @@ STACKING = {
     "cube-triple": (0.05, 0.35),
     "cube-quadruple": (0.1, 0.5),
 }
+
+
+@functools.cache  # one for each worker
+def collection_env(name: str, **options: Any) -> Any:
+    env = make_env(name, **options)
+    if "maze" not in name:
+        observe_once(env.unwrapped)
+    return env
+
+
+def observe_once(arm: Any) -> None:
+    """OGBench describes the arm before each step and twice after it. Once gives the same rows."""
+    describe, step = arm.compute_ob_info, arm.step
+    known: dict[float, Any] = {}  # by the simulator's time
+
+    def described() -> Any:
+        if arm.data.time not in known:
+            known.clear()
+            known[arm.data.time] = describe()
+        return known[arm.data.time]
+
+    def quick_step(action: np.ndarray) -> Any:
+        arm.compute_ob_info = described  # Only within a step does the time identify it.
+        outcome = step(action)
+        arm.compute_ob_info = describe
+        return outcome
+
+    arm.step = quick_step
 
 
 def has_recipe(name: str) -> bool:

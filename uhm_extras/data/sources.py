@@ -21,16 +21,20 @@ def read_steps(settings: AllSettings, data: Any, env: Any, time_limit: int | Non
         require(not settings.dataset_episodes, problem)
         return data
     data = settings.dataset if data is None else data
+    if data is None and settings.shards:
+        with fetch.joined_shards(settings) as path:
+            return uhm.read_ogbench(path, settings, env)
     if data is None:
         return uhm.read_ogbench(fetch.any_file(settings), settings, env)
+    options = time_limit, settings.dataset_episodes, settings.as_stated
     if isinstance(data, str | Path):
         path = Path(data).expanduser()
-        flat = formats.read_file(path, time_limit, settings.dataset_episodes)
+        flat = formats.read_file(path, *options)
         with formats.naming(path):
             dataset = Dataset(flat)
         dataset.summary["origin"] = f"file {path.name}"
     else:
-        flat = formats.flat_arrays(data, time_limit, settings.dataset_episodes)
+        flat = formats.flat_arrays(data, *options)
         dataset = Dataset(flat)
     print(*flat.report, sep="\n")
     return dataset

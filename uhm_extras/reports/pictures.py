@@ -27,6 +27,7 @@ def rollouts(
 ) -> list[list[Step]]:
     """The steps of the first episodes of an evaluation."""
     recorded: list[list[Step]] = []
+    origin = agent.units.layout.get("origin", np.float32(0))
 
     class Recorder(optional("gymnasium").Wrapper):  # type: ignore[misc]
         def reset(self, **options: Any) -> Any:
@@ -35,7 +36,7 @@ def rollouts(
             return self.last
 
         def step(self, action: np.ndarray) -> Any:
-            observation = np.array(vectors(self.last[0], agent.units))
+            observation = vectors(self.last[0], agent.units) + np.array(origin)
             self.last = self.env.step(action)
             recorded[-1].append(Step(observation, action, self.last[-1]))
             after_step(len(recorded[-1]))
@@ -55,6 +56,11 @@ def new_figure(path: Path, **options: Any) -> Any:
         f"{path} must end in .png, .pdf or .svg",
     )
     return figure
+
+
+def as_text(name: str) -> str:
+    """Between dollar signs, matplotlib would read a formula."""
+    return " ".join(name.split()).replace("$", r"\$")
 
 
 def video(agent: Agent, env: Any, path: Path) -> None:
@@ -187,7 +193,7 @@ def errors(agent: Agent, env: Any, path: Path) -> None:
         label=["a model sample", "no change from s"],
     )
     axes.set(
-        title=name_of(env),
+        title=as_text(name_of(env)),
         xlabel="horizon n",
         ylabel="RMS error (standardised observations)",
         ylim=0,
@@ -211,11 +217,15 @@ def curves(groups: list[Group], path: Path) -> None:
                 [[[run.curve[s] for s in steps] for run in runs] for runs in group.seeds.values()]
             ).mean(1)
             mean = by_seed.mean(0)
-            axes.plot(steps, mean, "o-", markersize=3, label=f"{label} (n = {len(by_seed)})")
+            axes.plot(
+                steps, mean, "o-", markersize=3, label=as_text(f"{label} (n = {len(by_seed)})")
+            )
             deviation = by_seed.std(0, ddof=1) if len(by_seed) > 1 else 0
             axes.fill_between(steps, mean - deviation, mean + deviation, alpha=0.15)
         is_success = members[0].first.measure == "success"
-        axes.set(title=env, xlabel="updates", ylabel="success (%)" if is_success else "return")
+        axes.set(
+            title=as_text(env), xlabel="updates", ylabel="success (%)" if is_success else "return"
+        )
         axes.set_ylim((-3, 103) if is_success else axes.get_ylim())
         axes.legend(fontsize=8)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -15,6 +15,7 @@ from scipy import stats
 from tabulate import tabulate
 
 import uhm
+from uhm_extras.agents.given import FUNCTION
 from uhm_extras.runs.upgrade import upgrade_settings
 from uhm_extras.settings import DEFAULTS, FREE, Args
 
@@ -64,7 +65,7 @@ def paper_scores() -> dict[str, dict[str, str]]:
 
 def read_runs(root: Path) -> tuple[list[Run], list[str]]:
     """The finished runs below a folder, and a note on each other one."""
-    runs, notes = [], []
+    finished, notes = [], []
     for folder in sorted(
         {path.parent for name in ("config.json", "command.json") for path in root.rglob(name)}
     ):
@@ -87,12 +88,24 @@ def read_runs(root: Path) -> tuple[list[Run], list[str]]:
                 notes.append(f"not evaluated: {folder}")
             else:
                 config = upgrade_settings(config) if config["format_version"] == 1 else config
-                measure, unit = ("success", 100) if "success" in result else ("return", 1)
-                curve = {row["step"]: unit * row[measure] for row in rows if measure in row}
-                runs.append(Run(DEFAULTS | config, unit * result[measure], curve, measure))
+                finished.append((DEFAULTS | config, result["return"], result.get("success"), rows))
         except (OSError, ValueError, KeyError) as error:
             notes.append(f"unreadable: {folder} ({error!r})")
+    # Some environments report a success only when there is one. Returns can always be averaged.
+    by_return = {env_label(config) for config, _, success, _ in finished if success is None}
+    runs = []
+    for config, score, success, rows in finished:
+        curve, measure = {row["step"]: row["return"] for row in rows if "return" in row}, "return"
+        if env_label(config) not in by_return:
+            curve = {row["step"]: 100 * row.get("success", 0) for row in rows if "return" in row}
+            score, measure = 100 * success, "success"
+        runs.append(Run(config, score, curve, measure))
     return runs, notes
+
+
+def env_label(config: dict[str, Any]) -> str:
+    """A user's `env=` takes the place of the named one."""
+    return config["data"].get("environment") or config["env_id"] or ""
 
 
 def data_label(config: dict[str, Any]) -> str:
@@ -115,6 +128,8 @@ def variant_label(config: dict[str, Any]) -> str:
     changed = [key for key in usual if config.get(key, usual[key]) != usual[key]]
     changed += sorted(config.keys() - vars(defaults).keys() - REPORTS)  # a user's own
     changes = [f"{key}={config[key]}" for key in changed]
+    if config.get("policy") == FUNCTION:  # Nothing tells whether two runs were given the same one.
+        changes.append(Path(config["run_dir"]).name)
     return ", ".join([config["algo"], f"{config['preset']} preset", *changes])
 
 
@@ -127,7 +142,7 @@ def group_runs(runs: list[Run], by_task: bool = False) -> tuple[list[Group], lis
     for run in runs:
         config = run.config
         key = (
-            config["env_id"] or "",
+            env_label(config),
             variant_label(config),
             data_label(config),
             config["eval_episodes"],
@@ -239,8 +254,13 @@ def spaced(tasks: list[int]) -> str:
     return " ".join(str(task) for task in tasks if task)
 
 
+def on_one_line(rows: list[list[str]]) -> list[list[str]]:
+    return [[" ".join(cell.split()) for cell in row] for row in rows]
+
+
 def markdown(rows: list[list[str]]) -> str:
-    escaped = [[re.sub(r"([|*<\\])", r"\\\1", cell) for cell in row] for row in rows]
+    markup = r"[|*<`\[~&$\\]|(?<![^\W_])_|_(?![^\W_])"  # An underscore within a word is text.
+    escaped = [[re.sub(markup, r"\\\g<0>", cell) for cell in row] for row in on_one_line(rows)]
     return tabulate(escaped, "firstrow", "github", disable_numparse=True)
 
 
@@ -253,7 +273,7 @@ def table(groups: list[Group], style: str) -> str:
     legend = f"{LEGEND} {SUITE_LEGEND}" if rows[-1][0].endswith("IQM") else LEGEND
     if style == "markdown":
         return f"{markdown(rows)}\n\n{legend}"
-    return f"% {legend}\n" + tabulate(rows, "firstrow", "latex", disable_numparse=True)
+    return f"% {legend}\n" + tabulate(on_one_line(rows), "firstrow", "latex", disable_numparse=True)
 
 
 def shared_and_own(groups: list[Group]) -> tuple[str, list[str]]:

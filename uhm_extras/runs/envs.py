@@ -1,13 +1,17 @@
 """An environment to evaluate in: one whose episodes end, and that fits the data."""
 
+import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
+import torch
 
-from uhm import InputError, Units, make_env, require
+from uhm import Dataset, InputError, Units, make_env, require
 from uhm_extras.data import dicts
+from uhm_extras.data.doubts import trust
 from uhm_extras.optional import optional
 from uhm_extras.settings import AllSettings
 
@@ -21,6 +25,11 @@ def open_env(
     if factory is not None:
         require(callable(factory), "env must be a function that makes an environment")
         env = factory()
+        kind = type(env).__name__
+        is_vector = isinstance(env, optional("gymnasium").vector.VectorEnv)
+        require(not is_vector, f"{kind} is a vector environment: pass a single one")
+        problem = f"{kind} is not a gymnasium.Env; the package shimmy converts older kinds"
+        require(isinstance(env, optional("gymnasium").Env), problem)
     elif settings.env_id:
         try:
             env = make_env(settings.env_id, settings.task, max_episode_steps=limit, **options)
@@ -48,9 +57,70 @@ def name_of(env: Any) -> str:
     return env.spec.id if env.spec else type(env.unwrapped).__name__
 
 
+def label_of(env: Any) -> str:
+    """For tables, which keep a user's environments apart: a name, and a hash of its settings."""
+    settings, layer = [env.spec and env.spec.kwargs], env
+    while layer is not None:
+        own = {key: x for key, x in vars(layer).items() if isinstance(x, int | float | str)}
+        settings.append((type(layer).__name__, own))
+        layer = vars(layer).get("env")
+    text = json.dumps(settings, default=lambda value: type(value).__name__)
+    return f"{name_of(env)} {sha256(text.encode()).hexdigest()[:6]}"
+
+
+def first_observation(env: Any) -> Any:
+    """It also checks that the environment speaks Gymnasium's interface, one step at a time."""
+    old = f"{name_of(env)} has old Gym's interface, and uhm needs Gymnasium's"
+    try:
+        result = env.reset(seed=0)
+    except TypeError as error:
+        raise InputError(f"{old}: reset(seed=0) raised {error!r}") from error
+    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+    require(is_pair, f"{old}: reset must return (observation, info)")
+    parts = dicts.leaves({"": result[0]}).values()
+    problem = f"{name_of(env)} gives tensors or batches: wrap it, to give one numpy observation"
+    is_batch = isinstance(result[0], np.ndarray) and result[0].shape[:-1] == (1,)
+    require(not (is_batch or any(map(torch.is_tensor, parts))), problem)
+    return result[0]
+
+
+def check_agreement(env: Any, dataset: Dataset) -> None:
+    """Data that was scaled or rearranged on its way to the file would get a false score."""
+    units, name = dataset.units, name_of(env)
+    keys = units.layout.get("keys", {})
+    problem = f"the data has dict observations, joined in the order {', '.join(keys)}"
+    is_keyed = isinstance(first_observation(env), Mapping | tuple)
+    trust(len(keys) < 2 or is_keyed, f"{problem}, and {name} gives vectors in an order of its own")
+
+    least, most = env.action_space.low, env.action_space.high
+    centre, reach = (x.numpy()[: len(least)] for x in (units.action_centre, units.action_scale))
+    low, high = centre - reach, centre + reach
+    width = np.float64(most) - least
+    fills_unit_box = np.allclose([-low, high], 0.96, atol=0.041)
+    is_other_box = np.isfinite(width).all() and not np.allclose([-least, most], 1, atol=0.1)
+    is_far = np.any(
+        (centre < least) | (centre > most) | (reach > 4 * width)
+    )  # Noise may overshoot.
+    problem = f"the data's actions span {low} to {high}, and those of {name} {least} to {most}"
+    trust(not (fills_unit_box and is_other_box or is_far), f"{problem}: undo any scaling")
+
+    space = env.observation_space
+    if (
+        not units.layout.keys() & {"keys", "origin"}
+        and space.shape == units.observation_scale.shape
+    ):
+        states = dataset.states[dataset.rows[:: len(dataset.rows) // 5000 + 1], :-1].numpy(
+            force=True
+        )
+        slack = 0.1 * (np.float64(space.high) - space.low)
+        outside = ((states < space.low - slack) | (states > space.high + slack)).mean(0)
+        problem = f"{outside.max():.0%} of the data's observations lie outside the space of {name}"
+        trust(outside.max() < 0.05, f"{problem}, in column {outside.argmax()}: undo any scaling")
+
+
 def check_fit(env: Any, units: Units) -> None:
     spaces = {"actions": env.action_space}
-    observation, _ = env.reset(seed=0)  # Some spaces misstate its size.
+    observation = first_observation(env)  # Some spaces misstate its size.
     if "keys" in units.layout:
         observation = dicts.joined(observation, units.layout["keys"])
     else:

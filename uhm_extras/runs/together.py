@@ -151,6 +151,8 @@ def train(members: list[Settings], data: Any = None, **options: Any) -> list[Exc
     """Train or continue each run, and return the error that stopped it, if one did."""
     kinds = set(map(shared_settings, members))
     require(len(kinds) == 1, f"runs trained together may differ only in {sorted(OWN_SETTINGS)}")
+    has_policy = "policy" in options or completed(members[0]).policy
+    require(not has_policy, "a given policy is valued in a run of its own, and not --together")
     errors: list[Exception | None] = [None] * len(members)
     with contextlib.ExitStack() as cleanup:
         plans: dict[int, Plan] = {}

@@ -1,0 +1,87 @@
+"""`--policy` and `policy=`: a fixed policy in the actor's place, so that Q is that policy's."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import uhm
+from uhm import Agent, Batch, Hyperparameters, InputError, Units, require
+from uhm_extras.agents.queries import undo
+from uhm_extras.optional import optional
+
+Policy = Callable[[Tensor], Any]  # raw float32 observations (N, O) to raw actions (N, A)
+FUNCTION = "a function"  # the `policy` setting of a run that was passed one
+
+
+class Given(nn.Module):
+    """An actor with no weights. `follow` tells it what to do."""
+
+    def __init__(self, settings: Hyperparameters):
+        super().__init__()
+        self.alpha = 0.0
+        self.choose: Callable[[Tensor], Tensor] | None = None
+
+    def act(self, observation: Tensor, critic: Any, noise: Tensor | None = None) -> Tensor:
+        if self.choose is None:
+            raise InputError("a checkpoint holds no policy to value: use uhm.load(path, policy=)")
+        return self.choose(observation)
+
+    def loss(self, batch: Batch, q: Any) -> Tensor:
+        return batch.reward.new_zeros(())
+
+
+def follow(agent: Any, policy: Policy) -> None:
+    """The policy stays outside the agent's modules, so nothing trains, copies or saves it."""
+    require(isinstance(agent.actor, Given), "this agent has its own actor, and takes no policy")
+    require(callable(policy), f"the policy must be a function, not {type(policy).__name__}")
+    observations, actions, device = agent.observations, agent.actions, agent.step.device
+
+    @torch.no_grad()
+    def choose(observation: Tensor) -> Tensor:
+        with torch.autocast(device.type, enabled=False):
+            chosen = policy(undo(observations, observation.to(device)))
+        chosen = torch.as_tensor(chosen, dtype=torch.float32, device=device)
+        shape = len(observation), len(actions.scale)
+        problem = f"the policy must give actions of shape {shape}, not {tuple(chosen.shape)}"
+        require(chosen.shape == shape, problem)
+        return actions(chosen).to(observation.device)
+
+    is_finite = choose(torch.zeros(2, len(observations.scale))).isfinite().all()
+    require(is_finite, "the policy's actions hold NaN or infinity")
+    agent.actor.choose = agent.ema["actor"].choose = choose
+
+
+def saved_policy(path: Path, units: Units, device: str) -> Policy:
+    require(path.suffix != ".pt2", f"loading {path} could run code: give its run, or an .onnx file")
+    if path.suffix == ".onnx":
+        return exported_policy(path, units)
+    other: Agent = uhm.load(path, device)
+    size, theirs = len(units.observation_centre), other.settings.observation_dim
+    require(size == theirs, f"{path} takes observations of size {theirs}, and the data has {size}")
+    problem = f"{path} has the layout {other.units.layout}, and the data {units.layout}"
+    require(other.units.layout == units.layout, problem)
+    return lambda raw: undo(other.actions, other.actor.act(other.observations(raw), other.critic))
+
+
+def exported_policy(path: Path, units: Units) -> Policy:
+    runtime = optional("onnxruntime")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    try:
+        session = runtime.InferenceSession(path, options)
+    except Exception as error:  # Its errors have no common class.
+        raise InputError(f"{path} is not an ONNX policy: {error}") from error
+    shapes = {entry.name: entry.shape[1:] for entry in session.get_inputs()}
+    wanted = units.layout.get("keys") or {next(iter(shapes)): [len(units.observation_centre)]}
+    require(shapes == wanted, f"{path} takes {shapes}, and the data has {wanted}")
+    edges = np.cumsum([np.prod(shape) for shape in wanted.values()])[:-1]
+
+    def policy(raw: Tensor) -> np.ndarray:
+        parts = zip(wanted, np.split(raw.numpy(force=True), edges, axis=1), strict=True)
+        return session.run(None, {key: x.reshape(-1, *shapes[key]) for key, x in parts})[0]
+
+    return policy
