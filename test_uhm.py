@@ -29,6 +29,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import uhm
+from experiments import true_values, worlds
 from uhm import Agent, Args, Dataset
 from uhm_extras import agents
 
@@ -50,7 +51,9 @@ SMALL = TINY | {
     "ema_rate": 0.1,
     "activation": "gelu",
 }
-SMALL |= {"goal_fraction": 0, "round_binary": False}  # the method, unaided
+UNAIDED = {"flow_output": "offset", "clip_futures": False, "clip_values": False}
+UNAIDED |= {"alpha_unit": "return", "alpha": 0.03}
+SMALL |= UNAIDED | {"goal_fraction": 0, "round_binary": False}
 slow = pytest.mark.slow
 
 
@@ -396,7 +399,7 @@ def test_mean_target_is_the_exact_backup(world, algo, beta):
         0.5,
         2 / 3,
     )  # 1 / (1 - λ) is halfway from 1 to 5.
-    settings = {
+    settings = UNAIDED | {
         "flow_steps": 1,
         "flow_output": "velocity",
         "policy_noise": 0,
@@ -449,11 +452,12 @@ def losses_row_by_row(agent, batch, noise, progress):
     args, units, totals = agent.args, agent.units, {"flow": 0, "critic": 0, "reward": 0, "actor": 0}
     lam = progress * args.lambda_final / (1 - (1 - progress) * args.lambda_final)
     decay, k_max = lam * args.gamma, least_horizon(lam, args.gamma, args.tail_mass)
-    scale, offset = 1 / (1 - args.gamma * (1 - units.terminal_rate)), args.flow_output == "offset"
+    steps, offset = 1 / (1 - args.gamma * (1 - units.terminal_rate)), args.flow_output == "offset"
+    scale = max(units.reward_size * steps, 4)
 
     def q(critic, s, a):
         return torch.cat(
-            [scale * (units.mean_reward + 0.05 * twin(s[:-1], a)) for twin in critic.twins]
+            [steps * units.mean_reward + 0.05 * scale * twin(s[:-1], a) for twin in critic.twins]
         )
 
     def policy(s, eps):
@@ -509,7 +513,7 @@ def losses_row_by_row(agent, batch, noise, progress):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"preset": "paper"},
+        {"preset": "paper", "flow_output": "velocity"},
         {"preset": "cpu"},
         {"beta": 0},
         {"beta": 1},
@@ -526,7 +530,7 @@ def losses_row_by_row(agent, batch, noise, progress):
 )
 def test_loss_and_gradients_equal_the_formulas_row_by_row(settings):
     dataset = Dataset(episodes())
-    agent = scrambled(make_agent(dataset, gamma=0.9, policy_noise=0.4, **settings))
+    agent = scrambled(make_agent(dataset, gamma=0.9, policy_noise=0.4, **UNAIDED | settings))
     batch, noise = standard_batch(agent, dataset), agent.draw_noise(len(dataset.rows))
     total, metrics = agent.losses(batch, noise, torch.tensor(0.7))
     total.backward()
@@ -549,7 +553,7 @@ def test_loss_and_gradients_equal_the_formulas_row_by_row(settings):
 @pytest.mark.parametrize("algo", ALGOS)
 def test_lambda_zero_gives_the_one_step_target(algo):
     dataset = Dataset(episodes())
-    agent = scrambled(make_agent(dataset, algo=algo, lambda_final=0, policy_noise=0))
+    agent = scrambled(make_agent(dataset, algo=algo, lambda_final=0, policy_noise=0, **UNAIDED))
     batch = agent.standardise(dataset.sample(agent))
     action = agent.ema["actor"](batch.next_observation).tanh()
     value = agent.ema["critic"](batch.next_observation, action).mean(0)
@@ -569,6 +573,36 @@ def test_each_model_is_taught_its_own_target(algo):
     assert not torch.equal(x1, next_state)
     assert torch.equal(taught, next_state if algo == "mbtd" else x1)
     assert n.max() == (7 if algo == "uhm" else 1)
+
+
+def test_an_endings_payoff_is_worth_the_same_at_every_n():
+    """Steps pay -1, and the ending 10. Ending k steps on is worth γ^k 11 more than it seems."""
+    arrays = episodes()
+    dataset = Dataset(arrays | {"rewards": np.where(arrays["terminals"], 10, -1)})
+    agent = make_agent(dataset, gamma=0.9, schedule_fraction=0, tail_mass=0.01)
+    ending = dataset.rewards.argmax().repeat(20_000)
+    agent.prepare(dataset.batch(dataset.rows))
+    noise = agent.draw_noise(20_000)._replace(horizon=torch.arange(20_000) / 20_000)
+    batch = standard_batch(agent, dataset, ending)
+    assert 10 * targets(agent, batch, noise, 1.0)[0].mean() == pytest.approx(10, rel=1e-3)
+    # From a step before, with R = -1 and Q = 10 at s', G has the mean -1 + γ 10.
+    agent.generate = lambda x0, state, *_: uhm.augment(state[:, :-1], batch.terminal)
+    agent.reward = Stub(lambda state, _: torch.zeros(len(state), 1))
+    agent.ema["critic"] = Stub(lambda state, _: torch.ones(2, len(state)))
+    target, _, n = targets(agent, standard_batch(agent, dataset, ending - 1), noise, 1.0)
+    assert n.max() > 10 and 10 * target.mean() == pytest.approx(-1 + 0.9 * 10, rel=1e-3)
+
+
+def test_alphas_unit_is_an_actions_effect_on_q():
+    dataset = Dataset(episodes())
+    agent = make_agent(dataset)
+    batch, slopes = standard_batch(agent, dataset), []
+    for stretch in (1, 100):
+        agent.critic.forward = agent.ema["critic"].forward = lambda _, a, k=stretch: k * a.T[:1]
+        action = batch.action.clone().requires_grad_()
+        slopes.append(torch.autograd.grad(agent.frozen_q(batch, action).sum(), action)[0][0, 0])
+    effect = (batch.action[:64, 0] - batch.action[:64, 0].roll(1)).abs().mean()
+    np.testing.assert_allclose(slopes, 1 / effect, rtol=1e-4)
 
 
 def test_identical_rows_draw_independent_noise():
@@ -748,9 +782,30 @@ def test_critic_learns_the_chains_values(chain, algo, precision):
 
 @slow
 def test_cpu_preset_learns_the_chains_values(chain):
-    check_chain_values(
-        fitted(chain, Agent(Args(device="cpu", gamma=0.9, total_steps=1200), chain.units)), 0.9
-    )
+    args = Args(device="cpu", gamma=0.9, total_steps=1200, width=64)
+    check_chain_values(fitted(chain, Agent(args, chain.units)), 0.9)
+
+
+@slow
+@pytest.mark.parametrize("name", worlds.FIELDS)
+def test_default_settings_give_true_values_and_a_good_policy(name):
+    log = worlds.FIELDS[name].log(seed=0)
+    agent = uhm.train(uhm.parse([*true_values.SIZE, "--device", "cpu"]), log)
+    figures = true_values.measure(agent, worlds.FIELDS[name], log)
+    assert figures["Q's error"] <= 0.15 and figures["regret"] <= 0.2, figures
+    assert figures["past feasible"] <= 0.05 and figures["ending's error"] <= 0.1, figures
+
+
+@slow
+def test_default_settings_give_a_step_its_true_spread():
+    rng = np.random.default_rng(0)
+    s, a = rng.uniform(-1, 1, (2, 20_000))
+    arrays = {"observations": s, "actions": a, "rewards": -np.ones_like(s), "terminals": 0 * s}
+    arrays["next_observations"] = 0.8 * s + 0.3 * a + rng.normal(0, 0.2, len(s))
+    agent = uhm.train(Args(device="cpu", total_steps=1200, width=32), arrays)
+    futures, ends = agent.predict(np.full((5000, 1), 0.5), np.zeros((5000, 1)), 1)
+    assert futures.std() == pytest.approx(0.2, rel=0.15) and ends.mean() < 0.01
+    assert futures.mean() == pytest.approx(0.4, abs=0.03)
 
 
 @slow
@@ -900,7 +955,7 @@ def test_the_measure_decides_n_the_weights_and_k_max(algo):
     rows = np.arange(3000)
     arrays = {"observations": rows, "actions": np.sin(rows), "rewards": -np.ones(3000)}
     dataset = Dataset(arrays | {"terminals": 0 * rows, "timeouts": rows % 30 == 29})
-    args = Args(**TINY, algo=algo, gamma=0.9, terminal_flag=False)
+    args = Args(**TINY, **UNAIDED, algo=algo, gamma=0.9, terminal_flag=False)
     agent = agents.make_agent(args, dataset.units, measure=TenSteps)
     agent.ema["critic"] = Stub(lambda state, _: torch.full((2, len(state)), -3.0))
     agent.reward = Stub(lambda state, _: -torch.ones(len(state), 1))
@@ -1104,7 +1159,7 @@ def test_only_long_runs_compile(steps, allowed, expected):
 def test_bf16_leaves_horizons_and_targets_in_fp32(algo):
     dataset = Dataset(episodes() | {"rewards": -np.ones(104), "terminals": np.zeros(104)})
     agent = make_agent(dataset, algo=algo, gamma=0.999)
-    batch, noise = agent.standardise(dataset.sample(agent)), agent.draw_noise(32)
+    batch, noise = agent.prepare(dataset.sample(agent)), agent.draw_noise(32)
     exact = targets(agent, batch, noise, 0.9)[0]
     agent.args.precision = "bf16"
     rounded = targets(agent, batch, noise, 0.9)[0]

@@ -418,11 +418,9 @@ class Settings(Job, Method):
 
 
 OGBENCH = r"(\w+maze|antsoccer|cube|scene|puzzle)[-\w]*-(navigate|stitch|explore|play|noisy)$"
-# OGBench's default task, the paper's λ_f, and γ, α and the reward. The extras know the other sets.
-COLUMNS = ("task", "lambda_final", "gamma", "alpha", "reward")
-ENVIRONMENTS = {
-    "cube-single": (2, 0.8, 0.99, 1.0, "dense"),
-    "puzzle-3x3": (4, 0.8, 0.99, 0.1, "sparse"),
+ENVIRONMENTS: dict[str, Row] = {  # The extras know the other sets.
+    "cube-single": {"task": 2, "alpha": 1.0, "reward": "dense"},
+    "puzzle-3x3": {"task": 4, "alpha": 0.1, "reward": "sparse"},
 }
 # What the cpu preset changes. Each row that fits the name applies. docs/method.md has the reasons.
 CPU_PRESET: list[tuple[str, Row]] = [
@@ -432,7 +430,7 @@ CPU_PRESET: list[tuple[str, Row]] = [
     ("", {"flow_output": "chances", "clip_futures": True, "clip_values": True}),
     ("$", {"alpha_unit": "effect", "alpha": 0.5}),  # your own data
     (OGBENCH, {"flow_output": "offset", "flow_steps": 2, "goal_fraction": 0.03, "critics": 1}),
-    ("puzzle-3x3", {"total_steps": 64_000, "gamma": 0.999, "alpha": 0.08, "flip_fraction": 0.4}),
+    ("puzzle-3x3", {"total_steps": 80_000, "learning_rate": 1.3e-3, "gamma": 0.999, "alpha": 0.08}),
 ]
 LIMITS = {  # The first pattern that is found in a setting's name applies.
     "gamma|lambda": (0, 0.999999),  # Any closer to 1, float32 rounds them to 1.
@@ -480,7 +478,7 @@ def Args(env_id: str | None = None, **given: Any) -> Settings:
     name, task, _ = re.split(suffix, env_id or "", maxsplit=1)
     name = name if re.match(OGBENCH, name) else ""
     rows = [row for start, row in ENVIRONMENTS.items() if re.match(start, name)]
-    values: Row = dict(zip(COLUMNS, *rows, strict=True) if rows else {}, env_id=name or env_id)
+    values: Row = dict(*rows, env_id=name or env_id)
     for start, changes in CPU_PRESET:
         if given.get("preset") != "paper" and re.match(start, name):
             values |= changes

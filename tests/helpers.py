@@ -57,7 +57,9 @@ def save(path, arrays):
 
 
 def pendulum_sized():
-    return episodes() | {"actions": episodes()["actions"][:, :1] - 2}
+    arrays = episodes()
+    within = {key: arrays[key] / [100, 100, 1] for key in ("observations", "next_observations")}
+    return arrays | within | {"actions": arrays["actions"][:, :1] - 2}
 
 
 def transitions(dataset):

@@ -66,7 +66,7 @@ def test_explicit_settings_beat_presets_even_at_zero():
         ({"gamma": "0.9"}, "--gamma is '0.9', and must be of type float"),
         ({"chunk": 0}, "--chunk is 0, .* from 1 to"),
         ({"env_id": "Pendulum-v1", "dataset": "a.npz", "task": 2}, "--task needs an OGBench"),
-        ({"dataset": "mine.npz", "reward": "sparse"}, "--reward relabels OGBench's data"),
+        ({"dataset": "mine.npz", "reward": "dense"}, "--reward relabels OGBench's data"),
         ({"algo": "UHM"}, "--algo is 'UHM', and must be one of"),
         ({"device": "cuda:99"}, "--device must be one of"),
         ({"lambda_final": 0.99999999}, "from 0 to 0.999999"),
@@ -119,7 +119,7 @@ def test_a_lone_copy_gives_each_name_the_checkouts_settings_or_refuses_it(monkey
     expected = {request: Args(request[0], preset=request[1]) for request in requests}
     monkeypatch.setitem(sys.modules, "uhm_extras", None)
     for name, preset in requests:
-        if re.match("human|antsoccer|antmaze-giant|cube-(tri|quad)|puzzle-4x[56]", name):
+        if not re.match("cube-single|puzzle-3x3", name):
             with pytest.raises(InputError, match=f"{name} needs uhm_extras"):
                 Args(name, preset=preset)
         else:

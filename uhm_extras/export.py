@@ -50,8 +50,9 @@ def export(agent: Agent, path: str | Path) -> None:
     program = torch.export.export(
         Policy(agent).eval(), example, dynamic_shapes={"parts": (rows,) * len(example)}
     )
-    for node in program.graph.nodes:  # These hold the paths of this machine.
-        node.meta.pop("stack_trace", None)
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else []:
+            node.meta.pop("stack_trace", None)  # It holds the paths of this machine.
     if path.suffix == ".pt2":
         torch.export.save(program, content := io.BytesIO())
         return write_whole(path, content.getvalue())

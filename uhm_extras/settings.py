@@ -60,7 +60,8 @@ FAMILIES = [
 ]
 OGBENCH = ["".join(name) for row in FAMILIES for name in itertools.product(*map(str.split, row))]
 
-# As uhm.ENVIRONMENTS. Except for the point maze, α and γ are ReBRAC's, or the nearest set's.
+# OGBench's default task and the paper's λ_f. α and γ are ReBRAC's, or the nearest set's.
+COLUMNS = ("task", "lambda_final", "gamma", "alpha", "reward")
 OTHER_SETS = {
     "pointmaze": (1, 0.8, 0.995, 0.004, "sparse"),
     "antmaze-giant": (1, 0.8, 0.995, 0.003, "sparse"),
@@ -119,7 +120,7 @@ def other_set(values: Row, given: Row) -> AllSettings:
     """The settings for an OGBench set that uhm.py has no row for, from the preset's `values`."""
     check_name(name := values["env_id"])
     row = next(row for start, row in OTHER_SETS.items() if name.startswith(start))
-    values = values | dict(zip(uhm.COLUMNS, row, strict=True))
+    values = values | dict(zip(COLUMNS, row, strict=True))
     for start, changes in CPU_PRESET:
         if given.get("preset") != "paper" and name.startswith(start):
             values |= changes

@@ -13,6 +13,7 @@ from test_uhm import (
     ALGOS,
     SMALL,
     TINY,
+    UNAIDED,
     Stub,
     SyncDetector,
     changed,
@@ -41,6 +42,40 @@ def line(lengths, terminated):
     return Dataset(arrays | {"timeouts": np.isin(rows, ends)})
 
 
+def chancy(limits, smoothness=0.0):
+    """Each step ends the episode with a chance of 5%, whatever the action."""
+    rng, listed = np.random.default_rng(0), []
+    for life, limit in zip(rng.geometric(0.05, len(limits)), limits, strict=True):
+        steps = min(life, limit)
+        actions = smoothness * rng.uniform(-1, 1) + (1 - smoothness) * rng.uniform(-1, 1, steps)
+        one = {"observations": rng.normal(size=steps + 1).cumsum(), "actions": actions}
+        listed.append(one | {"rewards": -np.ones(steps), "terminals": life <= limit})
+    return Dataset(listed)
+
+
+@pytest.mark.parametrize("limits", [[8], [6, 7, 9, 14]], ids=str)
+def test_chunks_end_as_often_as_the_world_does_wherever_timeouts_fall(limits):
+    dataset = chunks.chunked(chancy(limits * (4000 // len(limits))), 5, 0.99)
+    assert dataset.batch(dataset.rows).terminal.float().mean() == pytest.approx(
+        1 - 0.95**5, rel=0.06
+    )
+
+
+@pytest.mark.parametrize("smoothness", [0, 0.7])
+def test_the_actions_that_fill_a_chunk_carry_no_news_of_the_ending(smoothness):
+    dataset = chunks.chunked(chancy([200] * 1500, smoothness), 5, 0.99)
+    batch = dataset.batch(dataset.rows)
+    roughness = batch.action.diff(dim=1).abs().mean(1)
+    assert roughness[batch.terminal].mean() == pytest.approx(
+        roughness[~batch.terminal].mean(), rel=0.06
+    )
+
+
+def test_a_chunk_longer_than_every_episode_is_refused_before_it_takes_memory():
+    with pytest.raises(InputError, match="no episode has 1000000000000 steps"):
+        chunks.chunked(line([4, 6], terminated=[True, False]), 10**12, 0.5)
+
+
 def chunk_rows(dataset):
     """s: (100 times the actions, the reward, s', is s' terminal, is there an a')."""
     batch = dataset.batch(dataset.rows)
@@ -50,20 +85,23 @@ def chunk_rows(dataset):
 
 
 def test_rows_at_terminals_timeouts_and_in_episodes_shorter_than_a_chunk():
-    dataset = line([4, 6, 2, 2], terminated=[True, False, True, False])
-    assert chunk_rows(chunks.chunked(dataset, 3, 0.5)) == {
+    dataset = line([4, 6, 2], terminated=[True, False, True])
+    rows = chunk_rows(chunks.chunked(dataset, 3, 0.5))
+    for s, real in [(2, 2), (3, 1), (10, 2), (11, 1)]:  # The other actions only fill the chunk.
+        rows[s] = rows[s][0][:real], *rows[s][1:]
+    assert rows == {
         0: ([0, 1, 2], 1 + 2 / 2 + 3 / 4, 3, False, True),
         1: ([1, 2, 3], 2 + 3 / 2 + 4 / 4, 3.5, True, False),
-        2: ([2, 3, 3], 3 + 4 / 2, 3.5, True, False),
-        3: ([3, 3, 3], 4, 3.5, True, False),
+        2: ([2, 3], 3 + 4 / 2, 3.5, True, False),
+        3: ([3], 4, 3.5, True, False),
         4: ([4, 5, 6], 5 + 6 / 2 + 7 / 4, 7, False, True),
         5: ([5, 6, 7], 6 + 7 / 2 + 8 / 4, 8, False, False),
         6: ([6, 7, 8], 7 + 8 / 2 + 9 / 4, 9, False, False),
         7: ([7, 8, 9], 8 + 9 / 2 + 10 / 4, 9.5, False, False),
-        10: ([10, 11, 11], 11 + 12 / 2, 11.5, True, False),
-        11: ([11, 11, 11], 12, 11.5, True, False),
+        10: ([10, 11], 11 + 12 / 2, 11.5, True, False),
+        11: ([11], 12, 11.5, True, False),
     }
-    assert len(chunk_rows(dataset)) == 14  # The original is untouched.
+    assert len(chunk_rows(dataset)) == 12  # The original is untouched.
     with pytest.raises(InputError, match="no episode has 3 steps"):
         chunks.chunked(line([2, 2], terminated=[False, False]), 3, 0.5)
 
@@ -79,13 +117,13 @@ def test_a_goal_inside_a_chunk_absorbs_although_the_data_walks_on():
         3: ([3, 4, 5], -1.75, 6, False),
     }
     units = dataset.units
-    assert (units.reward_scale, units.terminal_rate) == pytest.approx((4.25 / 3, 2 / 3))
+    assert (units.reward_scale, units.terminal_rate) == pytest.approx((1.75, 2 / 3))
 
 
 @pytest.mark.parametrize("algo", ALGOS)
 def test_the_target_at_lambda_zero_is_the_h_step_backup(algo):
     dataset = chunks.chunked(line([4, 6, 2], terminated=[True, False, True]), 3, 0.9)
-    agent = make_agent(dataset, algo=algo, chunk=3, gamma=0.9, lambda_final=0)
+    agent = make_agent(dataset, algo=algo, chunk=3, gamma=0.9, lambda_final=0, **UNAIDED)
     scale = agent.units.reward_scale
     agent.ema["critic"] = Stub(lambda state, _: torch.full((2, len(state)), 7 / scale))
     target = targets(agent, standard_batch(agent, dataset), agent.draw_noise(10), 1.0)[0]
@@ -210,7 +248,7 @@ def test_an_agent_refuses_data_in_other_chunks():
 
 def test_chunks_that_would_lose_most_rows_are_refused_or_reported():
     order = np.random.default_rng(0).permutation(104)
-    with pytest.raises(InputError, match="chunks need whole episodes, in time order"):
+    with pytest.raises(InputError, match="in time order"):
         chunks.chunked(Dataset({key: x[order] for key, x in episodes().items()}), 3, 0.9)
     with pytest.warns(UserWarning, match="only 2 of 10 transitions"):
         chunks.chunked(line([5, 5], terminated=[False, False]), 5, 0.9)

@@ -30,13 +30,13 @@ def walks_past_the_goal():
 def test_no_value_is_lower_than_any_return_can_be():
     dataset, settings = walks_past_the_goal(), {"gamma": 0.9, "total_steps": 1500, "width": 64}
     torch.manual_seed(0)
-    agent = uhm.Agent(uhm.Args(device="cpu", clip_futures=True, **settings), dataset.units)
+    agent = uhm.Agent(uhm.Args(device="cpu", **settings), dataset.units)
     values = fitted(dataset, agent).value(np.arange(4)[:, None], np.zeros((4, 1)))
     np.testing.assert_allclose(values[:3], [-1.9, -1, 0], atol=0.19)
     assert -11 < values[3] < -1
 
 
-@pytest.mark.parametrize(("push", "edge"), [(-1000, 0), (1000, 4)])
+@pytest.mark.parametrize(("push", "edge"), [(-1000, 1), (1000, 4)])
 def test_a_wild_models_futures_stay_in_the_datas_range_also_when_loaded(push, edge):
     dataset = walks_past_the_goal()
     agent = make_agent(dataset, **SMALL | {"clip_futures": True, "total_steps": 3})

@@ -7,9 +7,11 @@ import os
 import re
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -18,6 +20,7 @@ from PIL import Image
 import eval as cli
 import uhm
 from test_uhm import command, episodes
+from uhm_extras.export import export
 from uhm_extras.reports import pictures, tables
 
 TINY = {
@@ -45,8 +48,8 @@ def run_eval(monkeypatch, capsys):
 def train(env_id, size, action_size, **settings):
     rng = np.random.default_rng(0)
     arrays = {
-        "observations": rng.normal(size=(50, size)),
-        "actions": rng.uniform(-1, 1, (50, action_size)),
+        "observations": rng.normal(0, 0.03, (50, size)).cumsum(0),
+        "actions": rng.uniform(-1.5, 1.5, (50, action_size)),
     }
     arrays |= {"rewards": -np.ones(50), "terminals": np.zeros(50)}
     return uhm.train(
@@ -64,11 +67,11 @@ def fake_run(
     config["data"] = {"origin": origin, "rows": 1000, "fingerprint": f"task{task}"}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "metrics.jsonl").write_text(
-        "".join(json.dumps({"step": s, "success": success}) + "\n" for s in (1, 2))
+        "".join(json.dumps({"step": s, "success": success, "return": -1}) + "\n" for s in (1, 2))
     )
     if finished:
         (folder / "result.json").write_text(
-            json.dumps({"format_version": 1, "evaluations": 3, "success": success})
+            json.dumps({"format_version": 1, "evaluations": 3, "success": success, "return": -1})
         )
     return folder
 
@@ -240,3 +243,52 @@ def test_exported_policies_equal_the_agent_without_our_code(run_eval):
         np.savez(f"{name}-inputs.npz", **inputs), np.save(f"{name}-actions.npy", actions)
     done = command(WITHOUT_UHM, "plain", "chunked", script="-c")
     assert done.returncode == 0, done.stderr
+
+
+def test_a_table_keeps_environments_apart_and_never_averages_a_return_into_a_success_rate(run_eval):
+    class Pays(gymnasium.Env):
+        observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (3,))
+        action_space = gymnasium.spaces.Box(0, 4, (2,))
+
+        def __init__(self, pay, infos):
+            self.pay, self.infos = pay, infos
+
+        def reset(self, seed=None, options=None):
+            return np.zeros(3), {}
+
+        def step(self, action):
+            return np.zeros(3), self.pay, True, False, self.infos
+
+    for seed, (pay, infos) in enumerate(
+        [(-3, {"success": True}), (-3, {}), (7, {"success": True})]
+    ):
+        args = uhm.Args(**TINY, seed=seed, eval_episodes=1, time_limit=9)
+        uhm.train(args, episodes(), env=lambda pay=pay, infos=infos: Pays(pay, infos))
+    rows = [(row["seeds"], row["measure"], row["mean"]) for row in csv_rows(run_eval)[0]]
+    assert sorted(rows) == [("0 1", "return", "-3.0"), ("2", "success", "100.0")]
+
+
+def test_names_stay_text_in_tables_and_plots(run_eval):
+    names = ["__a__", "[a](b)`c`", "new\nline", "cost$_$", "a_b &amp; ~~c~~"]
+    for name in names:
+        fake_run(0.5, origin=f"file {name}")
+    lines = run_eval("runs", "--curves", "curves.png").out.splitlines()
+    cells = {line.split(" | ")[1].split(", 1,000")[0] for line in lines[2:7]}
+    escaped = [r"\_\_a\_\_", r"\[a](b)\`c\`", "new line", r"cost\$\_\$", r"a_b \&amp; \~\~c\~\~"]
+    assert cells == {f"file {name}" for name in escaped}
+
+
+@pytest.mark.slow
+def test_exports_take_any_key_keep_float64s_moves_and_hold_no_path():
+    onnxruntime = pytest.importorskip("onnxruntime")
+    arrays = episodes()
+    for key in ("observations", "next_observations"):
+        arrays[key] = {"actions": arrays[key][:, :1] + np.float64(1e12), "cat": arrays[key][:, 1:]}
+    agent = uhm.train(uhm.Args(**TINY), arrays)
+    inputs = {key: np.float64(x) for key, x in arrays["observations"].items()}
+    export(agent, "policy.onnx"), export(agent, "policy.pt2")
+    actions = onnxruntime.InferenceSession("policy.onnx").run(None, inputs)[0]
+    np.testing.assert_allclose(actions, agent.act(inputs), atol=1e-5)
+    with zipfile.ZipFile("policy.pt2") as archive:
+        content = b"".join(map(archive.read, archive.namelist())) + Path("policy.onnx").read_bytes()
+    assert b"uhm.py" not in content and os.fsencode(Path(torch.__file__).parent) not in content

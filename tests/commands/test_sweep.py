@@ -26,7 +26,7 @@ def data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rng = np.random.default_rng(0)
     arrays = {
-        "observations": rng.normal(size=(50, 3)),
+        "observations": rng.normal(0, 0.03, (50, 3)).cumsum(0),
         "actions": rng.random(50),
         "rewards": rng.random(50),
     }
@@ -52,7 +52,9 @@ def test_every_named_variant_is_a_different_setting():
 @pytest.mark.parametrize(
     ("words", "message"),
     [("--envs standrd", "not an OGBench"), ("--envs noisy --variants sac", "not one of")]
-    + [("--envs noisy -- --gamma 2", "--gamma is 2.0")],
+    + [("--envs noisy -- --gamma 2", "--gamma is 2.0")]
+    + [("--envs noisy --variants a=--beta=0 A=--beta=1", "two different jobs would share")]
+    + [("--envs noisy --variants ../a=--beta=0", "cannot name a folder")],
 )
 def test_a_bad_sweep_starts_nothing(words, message):
     with pytest.raises(SystemExit, match=message):
@@ -103,6 +105,29 @@ def test_own_data_needs_no_environment():
         assert (jobs[1].settings.env_id, jobs[1].settings.dataset) == (None, "data.npz")
     with pytest.raises(SystemExit, match="give --envs or --dataset"):
         sweep.main([])
+
+
+def test_a_job_is_not_done_once_another_file_takes_its_datas_place():
+    def job():
+        return sweep.expand(sweep.Sweep(), [*TINY.split(), "--total-steps", "1"])[0]
+
+    uhm.train(job().args())
+    assert job().is_done()
+    arrays = dict(np.load("data.npz"))
+    np.savez("data.npz", **arrays | {"rewards": -arrays["rewards"]})
+    assert not job().is_done()
+
+
+def test_a_large_sweep_goes_to_slurm_in_slices(monkeypatch):
+    submitit = pytest.importorskip("submitit")
+    jobs = sweep.expand(sweep.Sweep(seeds=list(range(5))), TINY.split())
+    executor = mock.Mock()
+    executor.submit_array.side_effect = lambda teams: [mock.Mock(job_id="1")] * len(teams)
+    monkeypatch.setattr(sweep, "LARGEST_ARRAY", 2)
+    monkeypatch.setattr(submitit, "AutoExecutor", lambda *_, **__: executor)
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: mock.Mock(stdout=""))
+    sweep.submit(sweep.with_data(jobs), sweep.Sweep())
+    assert [len(call.args[0]) for call in executor.submit_array.call_args_list] == [2, 2, 1]
 
 
 def has_slurm():

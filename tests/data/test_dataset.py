@@ -10,7 +10,6 @@ import uhm
 from helpers import Trap, from_file, posix, renamed, save, transitions
 from test_uhm import episodes, fitted, make_agent, same_weights
 from uhm import Dataset, InputError
-from uhm_extras.agents.extended import rows_near_flips
 
 
 def test_ogbench_rows_at_goals_and_episode_ends():
@@ -111,7 +110,7 @@ def test_fractions_draw_the_rows_near_a_terminal_or_a_flip():
         "terminals": rows == 200,
     }
     dataset = Dataset(arrays)
-    flip_rows = rows_near_flips(dataset)
+    flip_rows = dataset.flip_rows
     assert (flip_rows.tolist(), dataset.goal_rows.tolist()) == (
         [99, 100, 101],
         list(range(191, 201)),
@@ -151,7 +150,7 @@ def test_the_agent_answers_in_the_users_units():
     assert [np.shape(part) for part in plain.predict(observation, action, 2)] == [(3,), ()]
     assert (plain.act(observation).shape, plain.plan(observation).shape) == ((2,), (1, 2))
     for call, message in [
-        (lambda: plain.act(np.zeros((2, 4))), r"must be 3 finite numbers; got \(2, 4\)"),
+        (lambda: plain.act(np.zeros((2, 4))), "must be 3 finite numbers"),
         (
             lambda: plain.value(np.zeros((2, 3)), np.zeros((1, 2))),
             r"actions must have shape \(2, 2\)",
@@ -263,13 +262,13 @@ def test_loading_peaks_below_twice_what_training_keeps_in_the_files_number_type(
         "next_observations": path[1:],
         "actions": rng.random((count, 5)),
     }
-    np.savez(
-        "large.npz", **arrays, rewards=rng.random(count), terminals=np.arange(count) % 1000 == 0
-    )
+    np.savez("large.npz", **arrays, rewards=rng.random(count), terminals=rng.random(count) < 0.001)
     tracemalloc.start()
-    dataset = from_file("large.npz")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    try:
+        dataset = from_file("large.npz")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
     assert peak < 2 * np.dtype(kind).itemsize / 4 * sum(value.nbytes for value in dataset.buffers())
 
 

@@ -97,13 +97,6 @@ def test_arrays_of_episodes_by_steps(convert, suffix):
     assert fingerprint(f"data{suffix}") == fingerprint(flat)
 
 
-def test_arrays_with_time_first_are_suspected():
-    positions = np.arange(8)[:, None, None] + 100 * np.arange(4)[:, None]
-    arrays = {"obs": positions, "actions": np.sin(positions), "rewards": np.ones((8, 4))}
-    with pytest.warns(UserWarning, match="time seems to be first"):
-        Dataset(arrays)
-
-
 def test_robomimics_layout():
     h5py = pytest.importorskip("h5py")
     with h5py.File("demos.hdf5", "w") as file:
@@ -194,11 +187,11 @@ def test_dict_observations_are_joined_in_an_order_that_the_agent_keeps():
 # ===== Silent misreads ============================================================================
 
 
-def test_shuffled_rows_keep_their_next_states_or_are_suspected():
+def test_shuffled_rows_keep_their_next_states_or_are_refused():
     arrays = walk(100) | {"observations": np.random.default_rng(0).permutation(100)}
     pairs = links(arrays | {"next_obs": arrays["observations"] + 1})
     assert sorted(pairs) == [(s, s + 1, False) for s in range(100)]
-    with pytest.warns(UserWarning, match="look unrelated"):
+    with pytest.raises(InputError, match="look unrelated"):
         Dataset(arrays | {"successor": arrays["observations"] + 1})
 
 
@@ -211,10 +204,11 @@ def test_episodes_marked_in_other_ways_are_cut_and_bootstrap():
     done = renamed(walk() | {"terminals": last}, terminals="dones")
     assert links(done | {"truncated": last}) == expected
     assert links(formats.flat_arrays(done, time_limit=10)) == expected
-    with pytest.warns(UserWarning, match="taken as timeouts"):
-        assert links(done | {"episode": rows // 10}) == expected
-    with pytest.warns(UserWarning, match="taken as terminal"):
-        assert sum(terminal for *_, terminal in links(done)) == 6
+    for doubtful in [done, done | {"episode": rows // 10}, walk() | {"terminals": last}]:
+        with pytest.raises(InputError, match="after 10 steps, as a time limit would"):
+            Dataset(doubtful)
+        stated = formats.flat_arrays(doubtful, as_stated=True)
+        assert sum(terminal for *_, terminal in links(stated)) == 6
 
 
 @pytest.mark.parametrize("ends", ["dones", "terminals"])
@@ -241,19 +235,26 @@ def test_a_stray_value_is_named_by_key_and_row(key, value):
         Dataset(arrays)
 
 
-def test_a_stray_observation_is_suspected_and_a_rare_reward_is_not():
+def test_a_stray_observation_is_refused_and_a_rare_reward_is_not():
     arrays = walk(3000) | {"observations": np.sin(np.arange(3000) / 50)}
     arrays["rewards"][7] = 1e5
     Dataset(arrays)
     arrays["observations"][9] = -9999
-    with pytest.warns(UserWarning, match="'observations' has -9999 in row 9"):
+    with pytest.raises(InputError, match="'observations' has -9999 in row 9"):
         Dataset(arrays)
 
 
-def test_motion_that_float32_would_lose_is_reported():
-    Dataset(walk() | {"observations": 54 + 0.01 * np.arange(60)})
-    with pytest.warns(UserWarning, match="near 5400001 and moves by 0.01"):
-        Dataset(walk() | {"observations": 5_400_000 + 0.01 * np.arange(60)})
+def test_motion_that_float32_would_lose_is_kept():
+    assert not Dataset(walk() | {"observations": 54 + 0.01 * np.arange(60)}).units.layout
+    answers, states = [], np.arange(60)[:, None] / 64
+    for offset in (0, 2**30):
+        dataset = Dataset(walk() | {"observations": states + offset})
+        fitted(dataset, make_agent(dataset, total_steps=5)).save("agent.pt")
+        agent = uhm.load("agent.pt")
+        torch.manual_seed(0)
+        futures, _ = agent.predict(states + offset, 0 * states, 2)
+        answers.append([agent.act(states + offset), futures - offset])
+    np.testing.assert_allclose(*answers, atol=1e-4)
 
 
 def padded(arrays, rows):
@@ -333,7 +334,7 @@ def test_a_vector_environments_reset_steps_are_left_out(count):
     arrays = dict(zip(episodes(), map(np.concatenate, zip(*rows, strict=True)), strict=True))
     with pytest.warns(UserWarning, match=f"left out {10 * count} rows"):
         dataset = Dataset(arrays)
-    assert len(dataset.rows) == 200 * count and dataset.rewards.max() < 0
+    assert len(dataset.rows) == 200 * count and dataset.rewards[dataset.rows].max() < 0
 
 
 @pytest.mark.parametrize(("low", "high"), [(-0.01, 0.01), (0.1, 0.6), (0.3, 0.3)])
@@ -356,7 +357,8 @@ def test_dataset_episodes_applies_to_own_data():
 def test_rows_without_timeouts_are_cut_at_the_environments_time_limit(capsys):
     arrays = walk(520) | {"observations": np.tile(np.arange(520)[:, None], 3)}
     arrays["terminals"][49] = 1
-    uhm.train(Args(**TINY, total_steps=1, env_id="Pendulum-v1", eval_episodes=0), arrays)
+    args = Args(**TINY, total_steps=1, env_id="Pendulum-v1", eval_episodes=0, as_stated=True)
+    uhm.train(args, arrays)
     assert "4 episodes, 517 transitions, 1 terminals, 3 timeouts" in capsys.readouterr().out
     linked = {s for s, _, _ in links(formats.flat_arrays(arrays, time_limit=200))}
     assert set(range(520)) - linked == {249, 449, 519}

@@ -42,7 +42,7 @@ def test_a_full_disk_loses_nothing_and_the_run_continues_bit_for_bit(algo):
         pytest.raises(OSError, match="No space"),
     ):
         uhm.train(changed(args, run_dir="parts"), episodes())
-    assert uhm.load("parts").step == 15 and len(read_log("parts")) == 3
+    assert uhm.load("parts").step == 15 and len(read_log("parts")) == 2
     assert same_weights(uhm.train(changed(args, run_dir="parts"), episodes()), whole)
     assert read_log("parts") == read_log("whole") and same_weights(
         uhm.load("parts/checkpoint.pt"), whole
@@ -242,10 +242,10 @@ def test_tracking_continues_the_same_wandb_run(monkeypatch):
 
 def test_a_lone_copy_saves_on_ctrl_c_continues_and_names_what_needs_the_extras(monkeypatch):
     monkeypatch.setitem(sys.modules, "uhm_extras", None)
-    walk = np.random.default_rng(0).uniform(-1, 1, (60, 2))
-    places = {"observations": walk.cumsum(0), "qpos": walk.cumsum(0)}
-    np.savez("pointmaze-large-stitch-v0.npz", **places, actions=walk, terminals=np.arange(60) == 59)
-    args = Args("pointmaze-large-stitch", **RUN, dataset_dir=".", eval_episodes=0)
+    walk = np.random.default_rng(0).uniform(-1, 1, (60, 28))
+    places = {"observations": walk.cumsum(0), "qpos": walk, "actions": walk[:, :5]}
+    np.savez("cube-single-play-v0.npz", **places, terminals=np.arange(60) == 59)
+    args = Args("cube-single-play", **RUN, dataset_dir=".", eval_episodes=0)
     whole, update = uhm.train(changed(args, run_dir="whole")), Agent.update
 
     def interrupted(agent, *inputs):
@@ -256,7 +256,7 @@ def test_a_lone_copy_saves_on_ctrl_c_continues_and_names_what_needs_the_extras(m
     with mock.patch.object(Agent, "update", interrupted), pytest.raises(KeyboardInterrupt):
         uhm.train(args)
     (folder,) = Path("runs").iterdir()
-    assert uhm.load(folder).step == 22
+    assert uhm.read_checkpoint(folder)["weights"]["step"] == 22
     assert same_weights(uhm.train(args), whole) and read_log(folder) == read_log("whole")
     with pytest.raises(InputError, match="holds another run"):
         uhm.train(changed(args, beta=0, run_dir="whole"))
@@ -375,7 +375,7 @@ def test_a_second_run_in_a_folder_is_refused_while_the_first_goes_on():
     assert len(refusals) == 4 and [row["step"] for row in read_log("run")] == [10, 20, 30, 40]
 
 
-def test_held_out_episodes_are_never_trained_on_and_their_errors_are_logged():
+def test_held_out_episodes_are_never_trained_on_and_their_errors_are_logged(capsys):
     """Episodes 1 and 3 of four are held out. Only they act at 1, and pay 5."""
     held = np.arange(200) // 50 % 2
     arrays = {"observations": np.arange(200) % 50, "actions": 2 * held - 1, "rewards": 5 * held}
@@ -384,7 +384,9 @@ def test_held_out_episodes_are_never_trained_on_and_their_errors_are_logged():
     rows = []
     uhm.train(args, arrays, callback=rows.append)
     assert rows[-1]["holdout_cloning_error"] == pytest.approx(2**2, abs=0.1)
-    assert rows[-1]["holdout_reward_loss"] == pytest.approx(2**2, abs=0.3)  # The mean |r| is 2.5.
+    assert rows[-1]["holdout_reward_loss"] == pytest.approx(1, abs=0.08)  # The largest |r| is 5.
+    assert rows[-1]["holdout_reward_error"] == pytest.approx(5, abs=0.2)
+    assert "holdout_value_error" in capsys.readouterr().out
     assert {"holdout_critic_loss", "holdout_model_loss"} < rows[-1].keys()
     often = uhm.train(changed(args, log_every=7, run_dir="often"), arrays)
     assert same_weights(often, uhm.train(args, arrays))
@@ -396,7 +398,7 @@ def test_a_run_states_its_method_and_code_and_prints_plain_lines(capsys):
     args = Args(**RUN, env_id="Pendulum-v1", eval_episodes=1, eval_every=40, run_dir="run")
     uhm.train(args, pendulum_sized())
     output = capsys.readouterr()
-    assert "cpu preset, alpha 0.03, gamma 0.99" in output.out
+    assert "cpu preset, alpha 0.5, gamma 0.99" in output.out
     assert re.findall(r"(?m)^step (\d+), ", output.out) == ["10", "20", "30", "40"]
     assert output.err == "" and "\r" not in output.out
     code = json.loads(Path("run/config.json").read_text())["code"]

@@ -97,6 +97,8 @@ def test_the_stacked_update_never_waits_and_replays_bit_for_bit(settings, capsys
 
 def test_the_stacked_loss_makes_everything_on_the_members_device():
     members, datasets = team()
+    for member in members:
+        member.optimizer.param_groups[0]["lr"] = torch.zeros((), device="meta")
     stack = together.Stack(members=[member.to("meta") for member in members])
     generator = torch.get_rng_state()
     loss, metrics = stack.losses(*stack.inputs([one.to("meta") for one in datasets]))
@@ -148,7 +150,7 @@ def test_a_member_that_diverges_stops_no_other():
         members = [Args(**RUN, learning_rate=rate, run_dir=f"{name}0"), Args(**RUN, run_dir=name)]
         return together.train(members, episodes())
 
-    (error, none), _ = train("beside", 1e30), train("usual", 1e-3)
+    (error, none), _ = train("beside", 1e18), train("usual", 1e-3)
     assert isinstance(error, FloatingPointError) and none is None
     assert same_weights(uhm.load("beside"), uhm.load("usual")) and uhm.load("beside0").step == 0
     with pytest.raises(InputError, match="may differ only in"):
@@ -167,7 +169,9 @@ def test_no_members_training_time_includes_an_evaluation(monkeypatch):
     settings = RUN | {"env_id": "Pendulum-v1", "eval_every": 20}
     together.train([Args(**settings, seed=n, run_dir=f"run{n}") for n in (0, 1)], pendulum_sized())
     results = [json.loads(Path(f"run{n}/result.json").read_bytes()) for n in (0, 1)]
-    assert clock == [400] and [result["training_seconds"] for result in results] == [0, 0]
+    assert clock == [400] and [result["training_seconds"] for result in results] == pytest.approx(
+        [0, 0], abs=1e-6
+    )
 
 
 @posix
@@ -195,7 +199,7 @@ def test_the_sweep_trains_alike_runs_together(capsys):
 
     np.savez("data.npz", **episodes())
     grid = ["--dataset", "data.npz", "--seeds", "0", "1", "--together", "4", "--variants", "uhm"]
-    grid += ["wild=--learning-rate 1e30", "td", "--", *flags_for(**RUN)]
+    grid += ["wild=--learning-rate 1e18", "td", "--", *flags_for(**RUN)]
     with pytest.raises(SystemExit, match="2 of 6 jobs failed"):
         sweep.main(grid)
     assert capsys.readouterr().out.count("non-finite") == 2

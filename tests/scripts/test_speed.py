@@ -1,3 +1,4 @@
+import itertools
 import re
 from pathlib import Path
 
@@ -11,32 +12,34 @@ from test_uhm import ROOT, command
 
 def test_counted_flops_equal_a_count_by_hand():
     dataset = uhm.Dataset(speed.synthetic_arrays(100))
-    args = uhm.Args(algo="td", device="cpu", precision="fp32", width=16, depth=1, batch_size=8)
+    args = uhm.Args(
+        algo="td",
+        device="cpu",
+        precision="fp32",
+        width=16,
+        depth=1,
+        batch_size=8,
+        alpha_unit="return",
+    )
     actor, critics, actor_head, critic_heads = 55 * 16 + 16 * 5, 2 * (60 * 16 + 16), 16 * 5, 2 * 16
     target = actor + critics
     critic_loss = (
         2 * critics + critic_heads
     )  # forward, weight gradients, and input gradients above the first layer
     actor_loss = 2 * actor + actor_head + 2 * critics
-    assert speed.counted_flops(args, dataset) == 2 * 8 * (target + critic_loss + actor_loss)
+    assert speed.Products(args, dataset).flops == 2 * 8 * (target + critic_loss + actor_loss)
 
 
-def test_a_slow_spell_does_not_lower_the_limit(capsys, monkeypatch):
-    spells = iter([1000, 1])
-
-    def fake_times(calls, device, seconds):
-        slowdown = next(spells)
-        return {name: slowdown * (name / 5e9 if isinstance(name, int) else 1) for name in calls}
-
-    monkeypatch.setattr(speed, "seconds_per_call", fake_times)
-    speed.main(["--preset", "cpu", "--device", "cpu", "--algos", "td", "dtd", "--no-compile"])
-    assert "products: 5 GFLOP/s" in capsys.readouterr().out
+def test_a_slow_spell_does_not_count(monkeypatch):
+    times = itertools.chain([1], [1000] * 5, [2] * 5)
+    monkeypatch.setattr(speed, "timed", lambda *_: next(times))
+    assert speed.seconds_per_call({"ours": None}, "cpu", 1) == {"ours": 2}
 
 
 @pytest.mark.slow
 def test_benchmark_reports_each_path_and_size(capsys):
     common = ["--preset", "cpu", "--device", "cpu", "--seconds", "0.01"]
-    speed.main([*common, "--algos", "td", "--no-compile"])
+    speed.main([*common, "--algos", "td", "--no-compile", "--precision", "fp32"])
     speed.main([*common, "--scale", "--rows", "1000", "2000"])
     output = re.sub(" +", " ", capsys.readouterr().out)
     assert "| td | eager fp32 |" in output and "| 1,000 |" in output and "| 2,000 |" in output

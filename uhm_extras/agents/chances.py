@@ -40,7 +40,7 @@ class ChanceFlow(OffsetFlow):
         surprise = -(truth * self.log_chances(state, action, n)).sum(-1)
         error = super().error(x1, noise, state, action, n)[:, :-1]
         error = error / (1 - noise.tau).clamp(min=0.2)  # The late steps decide the spread.
-        return torch.column_stack([error * (flag == 0), (surprise + 1e-9).sqrt()])
+        return torch.cat([error * (flag == 0), (surprise[:, None] + 1e-9).sqrt()], dim=-1)
 
     def split_payoffs(self, batch: Batch, seen: Tensor) -> Batch:
         """Move what only an ending can pay out of r, and into the flag.

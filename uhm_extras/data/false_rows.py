@@ -77,6 +77,8 @@ def filler_rows(flat: Arrays) -> np.ndarray:
     resets = typical_move(rows) > 3 * typical_move(np.minimum(rows + lag, len(rewards) - 2))
     if not resets and np.mean(rewards == 0) ** len(rows) > 1e-3:  # It may well be chance.
         return none
+    if following is None and not flat["actions"][rows].any():  # dummies: see doubts.check_shift
+        return none
     problem = "each episode's first row pays 0, as a vector environment's reset step does"
     trust(following is not None, f"{problem}: leave those rows out, or give 'next_observations'")
     return rows

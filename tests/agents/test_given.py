@@ -1,0 +1,160 @@
+"""Without a simulator: value a given policy, judge a run, and start from one."""
+
+import copy
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import eval as cli
+import uhm
+from experiments import worlds
+from test_uhm import ALGOS, TINY, changed, episodes, same_weights, slow
+from uhm import Args, Dataset, InputError
+from uhm_extras.agents import audit
+from uhm_extras.export import export
+from uhm_extras.reports.report import Report
+
+
+def pushes(low=-1.0, high=1.0):
+    """s' = 0.5 s + 0.5 a + noise, and r = s. A constant push c is worth a geometric series."""
+    rng = np.random.default_rng(0)
+    s, a = rng.uniform(-1, 1, 8000), rng.uniform(low, high, 8000)
+    arrays = {"observations": s, "actions": a, "rewards": s, "terminals": rng.random(8000) < 0.1}
+    return arrays | {"next_observations": 0.5 * s + 0.5 * a + rng.normal(0, 0.1, 8000)}
+
+
+def constant(push):
+    return lambda observations: torch.full((len(observations), 1), push)
+
+
+@slow
+@pytest.mark.parametrize("algo", ["uhm", "td", "mbtd", "ghm"])
+def test_a_given_policys_value_is_its_geometric_series(algo, capsys):
+    args = Args(device="cpu", algo=algo, total_steps=700, width=32, gamma=0.8, learning_rate=3e-3)
+    agent = uhm.train(
+        changed(args, lambda_final=0.6, flow_steps=4), pushes(), policy=constant(-0.6)
+    )
+    s, keep = np.array([[-0.5], [0.5]]), 0.8 * 0.9
+    truth = -0.6 / (1 - keep) + (s[:, 0] + 0.6) / (1 - keep / 2)
+    np.testing.assert_allclose(agent.value(s, agent.act(s)), truth, atol=0.2)
+    *_, line = capsys.readouterr().out.splitlines()
+    assert float(line.split()[1]) == pytest.approx(truth.mean(), abs=0.2)
+
+
+@slow
+@pytest.mark.parametrize("care", [0, 1.5])
+def test_good_and_bad_policies_are_valued_truly_beside_a_pit(care):
+    field, policy = worlds.FIELDS["goal"], worlds.towards_goal(care)
+    log = field.log(seed=0)
+    agent = uhm.train(Args(device="cpu", total_steps=2500, width=64), log, policy=policy)
+    s, a = log["observations"][::300], log["actions"][::300]
+    assert np.sqrt(np.mean((agent.value(s, a) - field.values(policy, s, a)) ** 2)) <= 0.1
+
+
+@pytest.mark.parametrize("algo", ALGOS)
+def test_the_policy_gets_raw_float32_and_is_followed_alone(algo):
+    def policy(observations):
+        assert observations.dtype == torch.float32
+        return observations[:, :2] / 25
+
+    agent = uhm.train(Args(**TINY, algo=algo, total_steps=2), episodes(), policy=policy)
+    assert (agent.args.beta, agent.args.policy_noise) == (0, 0)
+    loaded = uhm.load(agent.args.run_dir, policy=policy)
+    np.testing.assert_allclose(loaded.act([50, 25, 1]), [2, 1], atol=1e-5)
+    with pytest.raises(InputError, match="holds no policy"):
+        uhm.load(agent.args.run_dir).act([50, 25, 1])
+    with pytest.raises(InputError, match=r"actions of shape \(2, 2\), not \(2, 1\)"):
+        uhm.train(Args(**TINY), episodes(), policy=constant(0.0))
+
+
+@pytest.mark.parametrize(("push", "is_outside"), [(-0.5, False), (0.7, True)])
+def test_a_value_outside_the_datas_actions_is_called_a_guess(push, is_outside, capsys):
+    arrays = pushes(-1, 0)
+    arrays["actions"][:5] = 1  # within the range, and still unsupported
+    uhm.train(Args(**TINY, total_steps=1), arrays, policy=constant(push))
+    *_, line = capsys.readouterr().out.splitlines()
+    share = int(line.split("%")[0].split()[-1])
+    assert ("a guess" in line) == is_outside and (share > 90 if is_outside else share < 5)
+
+
+@pytest.mark.parametrize("name", ["first", pytest.param("first.onnx", marks=slow)])
+def test_a_saved_or_exported_policy_is_valued(name):
+    first = uhm.train(Args(**TINY, total_steps=20, run_dir="first"), episodes())
+    if name.endswith("onnx"):
+        pytest.importorskip("onnxruntime")
+        export(first, name)
+    other = episodes([9, 4, 7, 8])  # in other units
+    valued = uhm.train(Args(**TINY, total_steps=2, policy=name), other)
+    observations = other["observations"]
+    np.testing.assert_allclose(valued.act(observations), first.act(observations), atol=1e-4)
+    with pytest.raises(InputError, match="could run code"):
+        uhm.train(Args(**TINY, policy="first.pt2"), other)
+
+
+def test_a_run_starts_from_its_parents_weights_units_and_lambda():
+    parent = uhm.train(Args(**TINY, total_steps=20, gamma=0.9, run_dir="parent"), episodes())
+    other, rows = episodes([9, 4, 7, 8]), []
+    other |= {key: 3 * other[key] + 7 for key in ("observations", "next_observations", "rewards")}
+    settings = {"device": "cpu", "init_from": "parent", "total_steps": 5, "log_every": 1}
+    still = uhm.train(Args(**settings, learning_rate=0), other, callback=rows.append)
+    observations, actions = other["observations"], other["actions"]
+    assert np.array_equal(still.act(observations), parent.act(observations))
+    assert np.array_equal(still.value(observations, actions), parent.value(observations, actions))
+    assert [row["lambda"] for row in rows] == pytest.approx([0.8] * 5) and still.args.gamma == 0.9
+
+    child = uhm.train(Args(**settings), other)
+    assert not np.allclose(child.act(observations), parent.act(observations))
+    assert same_weights(uhm.train(Args(**settings), other), child)
+    config = json.loads(Path(child.args.run_dir, "config.json").read_bytes())
+    assert config["init_from"] == "parent" and len(config["data"]["parent"]) == 16
+    for change, cause in [
+        ({"width": 9}, "other sizes"),
+        ({"activation": "relu"}, "has activation"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            uhm.train(Args(**settings | change), other)
+    with pytest.raises(InputError, match="observation size, action size"):
+        uhm.train(Args(**settings), pushes())
+
+
+def test_predict_takes_an_n_for_each_row():
+    agent = uhm.train(Args(**TINY, total_steps=5), episodes())
+    s, a = episodes()["observations"][:2], episodes()["actions"][:2]
+    near, far, both = (torch.manual_seed(0) and agent.predict(s, a, n)[0] for n in (1, 7, [1, 7]))
+    assert np.array_equal(both, [near[0], far[1]]) and not np.array_equal(near[1], far[1])
+
+
+@slow
+def test_the_report_names_each_planted_fault_and_no_other(monkeypatch, capsys):
+    arrays = pushes(-1, 0)
+    arrays["actions"][:5] = 1
+    np.savez("data.npz", **arrays)
+    settings = {"total_steps": 1000, "width": 32, "gamma": 0.8, "learning_rate": 3e-3, "alpha": 5}
+    agent = uhm.train(Args(device="cpu", dataset="data.npz", holdout_episodes=2000, **settings))
+    monkeypatch.setattr(sys, "argv", ["eval.py", agent.args.run_dir, "--report", "report.png"])
+    capsys.readouterr()
+    cli.main()
+    about, *lines, _ = capsys.readouterr().out.splitlines()
+    assert (
+        about == "judged on 2000 held-out episodes" and Path("report.png").stat().st_size > 10_000
+    )
+    assert [line.rpartition(": ")[2] for line in lines] == ["fine"] * 7, lines
+
+    def faults(path, shift):
+        planted, dataset = copy.deepcopy(agent), Dataset(arrays)
+        planted.state_dict()[path] += shift
+        findings = Report(planted, dataset, dataset.rows, Path("planted.png")).findings
+        return {finding.name: finding.fault for finding in findings if finding.fault}
+
+    model = faults("ema.flow.net.head.bias", 2)
+    assert "not learned the moves" in model["model"] and not model.keys() & {"critic", "policy"}
+    assert faults("critic.mean", 5) == {"critic": "it overestimates; try a higher --alpha"}
+    assert "left the data" in faults("actor.head.bias", 5)["policy"]
+    assert faults("ema.flow.head.head.bias", torch.tensor([1, 0, 0])).keys() == {"endings"}
+    assert faults("reward.head.bias", 1).keys() == {"reward"}
+    dataset = Dataset(arrays)
+    assert audit.held_out_errors(agent, dataset, dataset.rows)["holdout_model_error"] < 0.4
