@@ -749,7 +749,7 @@ class Agent(UHM):
         unit: Tensor = self.critic.scale
         if self.args.alpha_unit == "effect":  # How far does another row's action move Q?
             s, a, critic = batch.observation[:64], batch.action[:64], self.ema["critic"]
-            unit = 1e-6 * unit + (critic(s, a) - critic(s, a.roll(1, 0))).mean(0).abs().mean()
+            unit = 1e-4 * unit + (critic(s, a) - critic(s, a.roll(1, 0))).mean(0).abs().mean()
         return super().frozen_q(batch, action) / unit
 
     def losses(self, batch: Batch, noise: Noise, progress: Tensor) -> tuple[Tensor, Metrics]:

@@ -56,7 +56,7 @@ def chancy(limits, smoothness=0.0):
 @pytest.mark.parametrize("limits", [[8], [6, 7, 9, 14]], ids=str)
 def test_chunks_end_as_often_as_the_world_does_wherever_timeouts_fall(limits):
     dataset = chunks.chunked(chancy(limits * (4000 // len(limits))), 5, 0.99)
-    assert dataset.batch(dataset.rows).terminal.float().mean() == pytest.approx(
+    assert dataset.batch(dataset.rows).terminal.numpy().mean() == pytest.approx(
         1 - 0.95**5, rel=0.06
     )
 
@@ -65,9 +65,9 @@ def test_chunks_end_as_often_as_the_world_does_wherever_timeouts_fall(limits):
 def test_the_actions_that_fill_a_chunk_carry_no_news_of_the_ending(smoothness):
     dataset = chunks.chunked(chancy([200] * 1500, smoothness), 5, 0.99)
     batch = dataset.batch(dataset.rows)
-    roughness = batch.action.diff(dim=1).abs().mean(1)
-    assert roughness[batch.terminal].mean() == pytest.approx(
-        roughness[~batch.terminal].mean(), rel=0.06
+    roughness = batch.action.diff(dim=1).abs().mean(1).numpy()
+    assert roughness[batch.terminal.numpy()].mean() == pytest.approx(
+        roughness[~batch.terminal.numpy()].mean(), rel=0.06
     )
 
 

@@ -274,7 +274,7 @@ def test_names_stay_text_in_tables_and_plots(run_eval):
         fake_run(0.5, origin=f"file {name}")
     lines = run_eval("runs", "--curves", "curves.png").out.splitlines()
     cells = {line.split(" | ")[1].split(", 1,000")[0] for line in lines[2:7]}
-    escaped = [r"\_\_a\_\_", r"\[a](b)\`c\`", "new line", r"cost\$\_\$", r"a_b \&amp; \~\~c\~\~"]
+    escaped = [r"\_\_a\_\_", r"[a]\(b)\`c\`", "new line", r"cost\$\_\$", r"a_b \&amp; \~\~c\~\~"]
     assert cells == {f"file {name}" for name in escaped}
 
 

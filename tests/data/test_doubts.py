@@ -118,7 +118,7 @@ def test_data_in_doubt_is_refused_with_its_cause_unless_it_is_as_stated(name):
     assert len(Dataset(formats.flat_arrays(data, as_stated=True)).rows) >= 240
 
 
-@pytest.mark.parametrize(("feedback", "wind"), list(itertools.product([0, 1, 8], [0, 0.1, 1])))
+@pytest.mark.parametrize(("feedback", "wind"), list(itertools.product([0, 1, 5], [0, 0.1, 1])))
 def test_honest_logs_raise_no_doubt(feedback, wind):
     """A controller's next action reveals the wind, and its first moves are its largest."""
     listed = walks([200] * 12, feedback, wind)

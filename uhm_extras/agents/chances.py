@@ -17,6 +17,8 @@ class ChanceFlow(OffsetFlow):
     def __init__(self, settings: Hyperparameters, units: Units):
         super().__init__(settings, units)
         self.head = MLP(len(units.stride) + settings.action_dim + 1, 3, width=64, depth=2)
+        rate = min(max(units.terminal_rate, 1e-7), 0.9)  # Start from the data's own odds.
+        self.head.head.bias.data = torch.tensor([1 - rate, rate / 2, rate / 2]).log() / SHARPNESS
 
     def log_chances(self, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
         """Of the flags 0, FLAG and 2 FLAG, (B, 3)."""

@@ -9,7 +9,7 @@ import numpy as np
 from uhm import InputError
 
 Arrays = dict[str, np.ndarray]
-SAMPLE = 10_000  # moves that a check looks at
+SAMPLE = 4000  # moves that a check looks at
 LONGEST_TURN = 256  # environments whose rows may take turns
 
 

@@ -12,7 +12,10 @@ def jumps(arrays: Arrays) -> np.ndarray:
     """The rows whose s' is not the next row's s."""
     found = np.zeros(len(arrays["rewards"]), bool)
     if "next_observations" in arrays:
-        found[:-1] = (arrays["next_observations"][:-1] != arrays["observations"][1:]).any(1)
+        following, states = arrays["next_observations"][:-1], arrays["observations"][1:]
+        for start in range(0, len(states), 10_000):  # in blocks, to spare memory
+            rows = slice(start, start + 10_000)
+            found[:-1][rows] = (following[rows] != states[rows]).any(1)
     return found
 
 

@@ -26,10 +26,6 @@ class Flat(dict[str, Any]):
 
     report: list[str]
 
-    def __getitem__(self, key: str) -> Any:
-        """A Dataset keeps few of the next observations, so they are handed over, to be freed."""
-        return self.pop(key) if key == "next_observations" else super().__getitem__(key)
-
 
 class Nested(Mapping[str, Any]):
     """An .npz file, in which "obs/position" is the entry "position" of the dict "obs"."""
@@ -60,6 +56,7 @@ def flat_arrays(
 ) -> Flat:
     """From a dict of arrays, a list of episodes or a Minari dataset; or its first `episodes`."""
     if isinstance(source, Flat):
+        require("observations" in source, "these arrays were handed to a Dataset already")
         return source
     found = layouts.gather(source, as_stated)
     rows = len(found.arrays["observations"])

@@ -1,14 +1,13 @@
 """From checked flat arrays to the linked rows of a uhm.Dataset."""
 
 import copy
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from uhm import FLAG, Dataset, Row, require
-from uhm_extras.data import formats
+from uhm_extras.data import endings, formats
 
 Linked = tuple[np.ndarray, ...]  # states, successors, actions, rewards and ends
 
@@ -16,12 +15,14 @@ Linked = tuple[np.ndarray, ...]  # states, successors, actions, rewards and ends
 def link(source: Any) -> tuple[Linked, Row]:
     """The rows, and the units that uhm.py does not measure."""
     flat = formats.flat_arrays(source)
-    units = action_units(flat["actions"])
-    return linked_rows(flat), units | {"layout": flat["layout"]}
+    units = action_units(flat["actions"]) | {"layout": flat["layout"]}
+    return linked_rows(flat), units
 
 
-def linked_rows(flat: Mapping[str, Any]) -> Linked:
-    observations, rewards = flat["observations"], flat["rewards"]
+def linked_rows(flat: dict[str, Any]) -> Linked:
+    """It takes the observations out of `flat`, so that they can be freed."""
+    jumps = endings.jumps(flat)
+    observations, rewards = flat.pop("observations"), flat["rewards"]
     count, size = observations.shape
     enters = flat["terminals"]  # In D4RL's layout, this says that s' is terminal.
     ends = enters | flat.get("timeouts", False)
@@ -34,8 +35,8 @@ def linked_rows(flat: Mapping[str, Any]) -> Linked:
     # A trajectory's last s' gets a row after all others, if it is known or known to be terminal.
     added, following = enters, observations
     if "next_observations" in flat:
-        added, following = ends, flat["next_observations"]
-        ends[:-1] |= (following[:-1] != observations[1:]).any(1)  # a jump, flagged or not
+        added, following = ends, flat.pop("next_observations")
+        ends |= jumps  # flagged or not
     following = following[added]
     states = np.empty((count + len(following), size + 1), np.float32)
     np.concatenate([observations, following], out=states[:, :-1])

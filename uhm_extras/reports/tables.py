@@ -259,7 +259,9 @@ def on_one_line(rows: list[list[str]]) -> list[list[str]]:
 
 
 def markdown(rows: list[list[str]]) -> str:
-    markup = r"[|*<`\[~&$\\]|(?<![^\W_])_|_(?![^\W_])"  # An underscore within a word is text.
+    markup = (
+        r"[|*<`~&$\\]|(?<=\])\(|(?<![^\W_])_|_(?![^\W_])"  # An underscore within a word is text.
+    )
     escaped = [[re.sub(markup, r"\\\g<0>", cell) for cell in row] for row in on_one_line(rows)]
     return tabulate(escaped, "firstrow", "github", disable_numparse=True)
 
