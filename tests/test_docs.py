@@ -2,6 +2,7 @@
 
 import types
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -60,3 +61,46 @@ def test_n_step_td_learns_the_chains_values_and_its_longest_future():
     check_chain_values(agent, 0.9)
     futures = agent.predict(np.eye(4)[[0] * 2000], np.zeros((2000, 1)), 5)
     assert distance_from_the_chain(*futures, 0, 5) <= 0.15
+
+
+class Line(gymnasium.Env):
+    """Each step pays the position, and a push moves it."""
+
+    action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def reset(self, seed=None, options=None):
+        self.position, self.steps = np.zeros(1), 0
+        return self.position, {}
+
+    def step(self, action):
+        self.position, self.steps = np.clip(self.position + 0.2 * action, -1, 1), self.steps + 1
+        return self.position, self.position[0], False, self.steps == 20, {}
+
+
+def line_log(slope):
+    s, a = np.random.default_rng(0).uniform(-1, 1, (2, 2000, 1))
+    following = np.clip(s + 0.2 * a, -1, 1)
+    arrays = {"observations": s, "actions": a, "rewards": slope * following[:, 0]}
+    return arrays | {"next_observations": following, "terminals": np.zeros(2000)}
+
+
+LINE = {"device": "cpu", "total_steps": 400, "width": 32, "gamma": 0.8, "learning_rate": 3e-3}
+
+
+def test_the_online_loop_improves_on_its_offline_start():
+    """The log is from a world in which left paid a little. Now right pays, and 18 is the most."""
+    arrays = line_log(-0.2)
+    agent = uhm.load(uhm.train(uhm.Args(**LINE), arrays).args.run_dir)
+    before = uhm.evaluate(agent, Line(), 1)["return"]
+    run_example(3, uhm=uhm, np=np)["learn_online"](agent, Line(), arrays, 800)
+    assert before < 0 and uhm.evaluate(agent, Line(), 1)["return"] > 12
+
+
+def test_the_examples_without_a_simulator_value_a_policy_and_plan():
+    valuing, planning = documented_code("docs/no-simulator.md")
+    exec(valuing, names := {"uhm": uhm, "np": np, "args": uhm.Args(**LINE), "arrays": line_log(1)})
+    agent = names["agent"]  # Its policy keeps 0.8 of the position at each step.
+    truth = STARTS[:, 0] * 0.8 / (1 - 0.8 * 0.8)
+    np.testing.assert_allclose(agent.value(STARTS, -STARTS), truth, atol=0.2)
+    exec(planning, names)
+    assert names["best_action"](agent, [0.0], np.array([[-1.0], [1.0], [0.0]])) == 1
