@@ -404,6 +404,7 @@ class Method(Hyperparameters):
     batch_size: int = 256  # rows in an update. The settings below are our aids.
     flow_output: Literal["velocity", "offset", "chances"] = "velocity"  # Flow, or a subclass
     alpha_unit: Literal["return", "effect"] = "return"  # a typical return, or an action's effect
+    waves: bool = False  # with up to 4 observations, actor and critic also see random sines of them
     clip_futures: bool = False  # keep generated states and their rewards in the data's range
     clip_values: bool = False  # keep their values within the returns that the rewards allow
     round_binary: bool | None = False  # round a generated two-valued observation
@@ -428,7 +429,7 @@ CPU_PRESET: list[tuple[str, Row]] = [
     ("", {"learning_rate": 1e-3, "ema_rate": 0.05, "policy_noise": 0.05, "decay_fraction": 0.6}),
     ("", {"schedule_fraction": 0.15, "activation": "sine", "round_binary": True}),
     ("", {"flow_output": "chances", "clip_futures": True, "clip_values": True}),
-    ("$", {"alpha_unit": "effect", "alpha": 0.5}),  # your own data
+    ("$", {"alpha_unit": "effect", "alpha": 0.5, "waves": True}),  # your own data
     (OGBENCH, {"flow_output": "offset", "flow_steps": 2, "goal_fraction": 0.03, "critics": 1}),
     ("puzzle-3x3", {"total_steps": 80_000, "learning_rate": 1.3e-3, "gamma": 0.999, "alpha": 0.08}),
 ]
@@ -605,15 +606,12 @@ def make_env(env_id: str, task: int | None = None, **options: Any) -> Any:
     """An OGBench task, or any other Gymnasium environment."""
     warnings.filterwarnings("ignore", module=r"glfw|gymnasium\.spaces")  # of no display, and casts
     import gymnasium
-    import mujoco
     import ogbench  # noqa: F401  # It registers its environments.
 
     if re.match(OGBENCH, env_id):
         env_id = env_id.rsplit("-", 1)[0] + (f"-singletask-task{task}-v0" if task else "-v0")
     env: Any = gymnasium.make(env_id, disable_env_checker=True, **options)
-    if env_id.startswith(("antmaze-", "antsoccer-")) and mujoco.mj_version() >= 350:
-        env.unwrapped.model.geom_margin /= 2  # From 3.5 on, two margins add up. In the data, not.
-    return env
+    return extras(env_id).with_old_margins(env) if re.match("ant(maze|soccer)-", env_id) else env
 
 
 def download(path: Path) -> None:
@@ -727,6 +725,8 @@ class Agent(UHM):
         kind = extras("--flow-output chances").ChanceFlow if self.has_payoffs else OffsetFlow
         flow = Flow if self.args.flow_output == "velocity" else partial(kind, units=self.units)
         super().build(actor, partial(ScaledCritic, units=self.units), flow)
+        if self.args.waves:
+            extras("--waves").add_waves(self)
 
     def generate(self, x0: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
         x = super().generate(x0, state, action, n)

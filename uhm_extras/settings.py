@@ -18,8 +18,9 @@ class Extensions:
     heads: int = 1  # past the paper: the actor proposes this many, and Q chooses
     hide_joints: bool | None = False  # past the paper: ignore the joints of OGBench's arm
     landmarks: bool | None = False  # past the paper: see OGBench's objects from the gripper
-    waves: bool = False  # for 2 or 3 observations: actor and critic also see random sines of them
-    anchor_futures: bool = False  # for the same: value a future at the nearest real state
+    anchor_futures: bool = (
+        False  # for 2 or 3 observations: value a future at the nearest real state
+    )
     policy: str | Path | None = None  # value this saved agent or .onnx file, and learn no actor
 
 

@@ -6,9 +6,10 @@ only what goes on. The flag also says what the ending pays: FLAG the least, and 
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from uhm import FLAG, MLP, Batch, Hyperparameters, Noise, OffsetFlow, Units, augment
+from uhm_extras.agents.waves import random_frequencies
 
 SHARPNESS = 6  # An ending has a sharp edge, which unscaled logits take long to reach.
 
@@ -16,13 +17,21 @@ SHARPNESS = 6  # An ending has a sharp edge, which unscaled logits take long to 
 class ChanceFlow(OffsetFlow):
     def __init__(self, settings: Hyperparameters, units: Units):
         super().__init__(settings, units)
-        self.head = MLP(len(units.stride) + settings.action_dim + 1, 3, width=64, depth=2)
+        size = settings.observation_dim
+        # A goal may be a small patch, so the head sees random sines of where the action leads.
+        self.frequencies = nn.Buffer(random_frequencies(size))
+        self.push = nn.Parameter(torch.zeros(settings.action_dim, size))
+        inputs = len(units.stride) + 2 * self.frequencies.shape[1] + settings.action_dim + 1
+        self.head = MLP(inputs, 3, width=64, depth=2)
         rate = min(max(units.terminal_rate, 1e-7), 0.9)  # Start from the data's own odds.
         self.head.head.bias.data = torch.tensor([1 - rate, rate / 2, rate / 2]).log() / SHARPNESS
 
     def log_chances(self, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
         """Of the flags 0, FLAG and 2 FLAG, (B, 3)."""
-        return (SHARPNESS * self.head(state, action, n[:, None].log())).log_softmax(-1)
+        with torch.autocast("cuda" if state.is_cuda else "cpu", enabled=False):
+            phases = (state[:, :-1] + action @ self.push) @ self.frequencies
+        logits = self.head(state, action, n[:, None].log(), phases.sin() / 2, phases.cos() / 2)
+        return (SHARPNESS * logits).log_softmax(-1)
 
     def sample(self, x: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
         chances = self.log_chances(state, action, n).exp()

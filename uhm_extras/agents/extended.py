@@ -43,17 +43,11 @@ class Extended(Agent):
             require(actor is Actor, "--heads replaces the actor, so it cannot go with your own")
             actor = Heads
         super().build(actor)
-        nets = list(self.critic.twins) if self.args.policy else [self.actor, *self.critic.twins]
-        if self.args.landmarks or self.args.waves:
-            problem = "--landmarks and --waves need an actor that subclasses uhm.Actor"
-            require(issubclass(actor, Actor | Given), problem)
         if self.args.landmarks:
-            for net in nets:
+            problem = "--landmarks needs an actor that subclasses uhm.Actor"
+            require(issubclass(actor, Actor | Given), problem)
+            for net in [self.actor] * (actor is not Given) + list(self.critic.twins):
                 landmarks.add(net, self.args.env_id or "", self.units)
-        if self.args.waves:
-            require(not self.args.landmarks, "--waves and --landmarks cannot go together")
-            for net in nets:
-                walls.add_waves(net, self.settings.observation_dim)
         self.move = float(self.units.stride[:-1].norm()) / 2  # a typical step's length
 
     def standardise(self, batch: Batch) -> Batch:

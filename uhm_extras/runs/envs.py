@@ -46,6 +46,13 @@ def open_env(
     return env
 
 
+def with_old_margins(env: Any) -> Any:
+    """From MuJoCo 3.5 on, two bodies' contact margins add up. In OGBench's ant data they do not."""
+    if optional("mujoco").mj_version() >= 350:
+        env.unwrapped.model.geom_margin /= 2
+    return env
+
+
 def own_time_limit(env: Any) -> int | None:
     try:
         return env.get_wrapper_attr("_max_episode_steps")

@@ -14,7 +14,7 @@ from uhm_extras.settings import DEFAULTS, FREE, AllSettings, Args, completed, de
 
 # What a format 1 run did, for each setting that it may have been stored without.
 UNSTATED = DEFAULTS | {"clip_futures": False, "clip_values": False, "flip_fraction": 0.0}
-UNSTATED |= {"critics": 2, "alpha_unit": "return"}
+UNSTATED |= {"critics": 2, "alpha_unit": "return", "waves": False}
 METRICS = "critic_loss actor_loss model_loss reward_loss q_mean q_min q_max lambda k_max"
 METRICS += " terminal_rate"
 
