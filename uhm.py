@@ -431,7 +431,7 @@ CPU_PRESET: list[tuple[str, Row]] = [
     ("", {"flow_output": "chances", "clip_futures": True, "clip_values": True}),
     ("$", {"alpha_unit": "effect", "alpha": 0.5, "waves": True}),  # your own data
     (OGBENCH, {"flow_output": "offset", "flow_steps": 2, "goal_fraction": 0.03, "critics": 1}),
-    ("puzzle-3x3", {"total_steps": 80_000, "learning_rate": 1.3e-3, "gamma": 0.999, "alpha": 0.08}),
+    ("puzzle-3x3", {"total_steps": 80_000, "gamma": 0.999, "alpha": 0.14, "flip_fraction": 0.4}),
 ]
 LIMITS = {  # The first pattern that is found in a setting's name applies.
     "gamma|lambda": (0, 0.999999),  # Any closer to 1, float32 rounds them to 1.
