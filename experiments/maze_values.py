@@ -33,7 +33,7 @@ PLAN = [
 WALLS = np.array([[cell == "#" for cell in row] for row in PLAN])
 CELLS = np.argwhere(~WALLS)
 GOAL, STEP, GAMMA, UPDATES = (5, 5), 0.25, 0.98, 1200
-RATES = {"uhm": 0.2, "td": 0.2, "dtd": 0.2, "mbtd": 0.2, "ghm": 0.2}  # the best of --tune
+RATES = {"uhm": 0.2, "td": 0.2, "dtd": 0.2, "mbtd": 0.2, "ghm": 0.05}  # the best of --tune
 ABLATIONS: dict[str, dict[str, Any]] = {
     "none": {},
     "no schedule": {"schedule_fraction": 0},
@@ -151,8 +151,8 @@ def main() -> None:
     options, s = parser.parse_args(), places(3000, np.random.default_rng(0))
     if options.tune:  # on a seed that is never reported
         for algo in RATES:
-            errors = [learn(9, s, algo=algo, ema_rate=rate)[1][-1] for rate in (0.2, 1.0)]
-            print(f"{algo}, at the rates 0.2 and 1: {np.round(errors, 1)}", flush=True)
+            errors = [learn(9, s, algo=algo, ema_rate=rate)[1][-1] for rate in (0.05, 0.2, 1.0)]
+            print(f"{algo}, at the rates 0.05, 0.2 and 1: {np.round(errors, 1)}", flush=True)
     elif options.ablations:
         for name, change in ABLATIONS.items():
             errors = [learn(seed, s, algo="uhm", **change)[1][-1] for seed in range(3)]

@@ -49,7 +49,7 @@ def test_the_pasted_method_learns_from_a_replay_buffer():
 
 
 def test_a_gaussian_actor_learns():
-    args = uhm.Args(**SMALL, gamma=0.9, alpha=0.003, total_steps=600)
+    args = uhm.Args(**SMALL | {"alpha": 0.003}, gamma=0.9, total_steps=600)
     agent = run_example(1, uhm=uhm, torch=torch, args=args, arrays=pushes())["agent"]
     assert type(agent.actor).__name__ == "GaussianActor" and np.all(agent.act(STARTS) > 0.5)
 

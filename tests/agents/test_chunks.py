@@ -162,7 +162,7 @@ def test_only_several_heads_solve_a_choice_whose_mean_is_the_worst_action(heads,
     actions = rng.choice([-0.8, 0, 0.8], 4000, p=[0.48, 0.04, 0.48]) + rng.normal(0, 0.05, 4000)
     rewards = reward(side, actions)
     arrays = {"observations": side, "actions": actions, "rewards": rewards, "terminals": side != 0}
-    agent = uhm.train(Args(**SMALL, heads=heads, alpha=5, total_steps=600), arrays)
+    agent = uhm.train(Args(**SMALL | {"alpha": 5}, heads=heads, total_steps=600), arrays)
     sides = np.array([[-1], [1]])
     np.testing.assert_allclose(reward(sides, agent.act(sides)), earned)
 

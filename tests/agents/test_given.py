@@ -138,7 +138,7 @@ def test_the_report_names_each_planted_fault_and_no_other(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["eval.py", agent.args.run_dir, "--report", "report.png"])
     capsys.readouterr()
     cli.main()
-    about, *lines, _ = capsys.readouterr().out.splitlines()
+    about, *lines, _ = capsys.readouterr().out.splitlines()[3:]
     assert (
         about == "judged on 2000 held-out episodes" and Path("report.png").stat().st_size > 10_000
     )
