@@ -233,7 +233,7 @@ class Critic(nn.Module):
         self.twins = nn.ModuleList(twins)
 
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
-        return torch.stack([twin(observation, action)[:, 0] for twin in self.twins])  # (2, B)
+        return torch.stack([twin(observation, action)[:, 0] for twin in self.twins])  # (critics, B)
 
 
 class Actor(MLP):
@@ -297,7 +297,7 @@ class UHM(nn.Module):
         # 4. Flow matching from the same x0 that produced x1, which keeps the paths straight.
         model_loss = self.flow_error(batch, noise, x1, n).square().sum(-1).mean()
         # 5. The critics regress on that target, G.
-        q = self.critic(batch.observation, batch.action)  # (2, B)
+        q = self.critic(batch.observation, batch.action)  # (critics, B)
         critic_loss = (q - target).square().mean()
         # 6. The reward net learns the data's rewards, to supply them at generated states.
         reward = self.reward(batch.observation, batch.action)[:, 0]
@@ -423,13 +423,13 @@ ENVIRONMENTS: dict[str, Row] = {  # The extras know the other sets.
     "cube-single": {"task": 2, "alpha": 1.0, "reward": "dense"},
     "puzzle-3x3": {"task": 4, "alpha": 0.1, "reward": "sparse"},
 }
-# What the cpu preset changes. Each row that fits the name applies. docs/method.md has the reasons.
+# What the cpu preset changes. A row applies if its pattern begins the name, so "" always does.
 CPU_PRESET: list[tuple[str, Row]] = [
     ("", {"total_steps": 120_000, "width": 160, "reward_width": 32, "depth": 3, "flow_steps": 8}),
     ("", {"learning_rate": 1e-3, "ema_rate": 0.05, "policy_noise": 0.05, "decay_fraction": 0.6}),
     ("", {"schedule_fraction": 0.15, "activation": "sine", "round_binary": True}),
     ("", {"flow_output": "chances", "clip_futures": True, "clip_values": True}),
-    ("$", {"alpha_unit": "effect", "alpha": 0.5, "waves": True}),  # your own data
+    ("$", {"alpha_unit": "effect", "alpha": 0.5, "waves": True}),  # no name: your own data
     (OGBENCH, {"flow_output": "offset", "flow_steps": 2, "goal_fraction": 0.03, "critics": 1}),
     ("puzzle-3x3", {"total_steps": 80_000, "gamma": 0.999, "alpha": 0.14, "flip_fraction": 0.4}),
 ]
@@ -1050,7 +1050,8 @@ def fit(run: Run, env: Any, evaluate: Any = evaluate, on_row: Any = lambda row: 
 
 def train(args: Settings, dataset: Any = None, **options: Any) -> Agent:
     """Train an agent, or continue the run in its folder. docs/runs.md lists the options."""
-    if unknown(vars(args)) or dataset is not None or options or not args.task:
+    is_ogbench = dataset is None and args.task and re.match(OGBENCH, args.env_id or "")
+    if unknown(vars(args)) or options or not is_ogbench:
         return extras("a run on other data or flags than OGBench's").train(args, dataset, **options)
     saved = Path(args.run_dir or "", "checkpoint.pt").expanduser()
     if args.run_dir and saved.exists() and "began_in" in read_checkpoint(saved).get("run", {}):

@@ -56,6 +56,7 @@ def test_explicit_settings_beat_presets_even_at_zero():
         ({"env_id": "visual-cube-single-play"}, "image observations"),
         ({"env_id": "powderworld-easy-play"}, "discrete actions"),
         ({"env_id": "scene-play-singletask-task1-v0", "task": 2}, "contradicts"),
+        ({"env_id": "puzzle-3x3-ply", "task": 2}, "nearest are puzzle-3x3-play"),
         ({"env_id": None}, "give --env-id"),
         ({"task": 0}, "--task is 0, and must be one of"),
         ({"gamma": 1}, "--gamma is .*, and must be"),

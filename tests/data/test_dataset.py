@@ -89,7 +89,7 @@ def test_scaling_floors_idle_and_spiky_dimensions():
         rng.normal(5, 2, 5000), rng.normal(0, 1e-3, 5000), spikes, np.full(5000, 0.1), switch
     ]
     arrays = {"observations": observations, "actions": np.zeros(5000), "rewards": np.zeros(5000)}
-    arrays["terminals"] = np.zeros(5000)
+    arrays |= {"terminals": np.zeros(5000), "next_observations": np.roll(observations, -1, 0)}
     np.testing.assert_allclose(
         Dataset(arrays).units.observation_scale, [2, 1e-3, 0.05, 1, 1], rtol=0.03
     )

@@ -14,6 +14,7 @@ from helpers import from_file
 from test_uhm import TINY
 from uhm import Args, Dataset, InputError
 from uhm_extras.data import formats
+from uhm_extras.data.linking import episode_ends
 
 pytestmark = pytest.mark.filterwarnings("ignore:left out")
 
@@ -124,6 +125,26 @@ def test_honest_logs_raise_no_doubt(feedback, wind):
     listed = walks([200] * 12, feedback, wind)
     assert len(Dataset(listed).rows) == 2400
     assert len(Dataset(flat(listed, without=["next_obs"])).rows) == 2388
+
+
+def test_a_prize_a_resting_body_and_rewards_that_start_at_zero_raise_no_doubt():
+    arrays = flat(walks(range(30, 42)), without=["next_obs"])
+    count, lasts = len(arrays["rewards"]), np.flatnonzero(arrays["timeouts"])
+    rests = 0.8 + 1e-9 * np.sin(np.arange(count))
+    arrays["observations"] = np.c_[arrays["observations"], rests]
+    arrays["rewards"] = 1e-3 * arrays["rewards"] * (np.arange(count) % 50 > 45)
+    arrays["rewards"][(lasts + 1) % count], arrays["rewards"][lasts[0]] = 0, 100
+    arrays["terminals"][lasts[0]] = True
+    dataset = Dataset(arrays)
+    assert len(dataset.rows) == count - 11 and not dataset.units.layout
+
+
+@pytest.mark.parametrize("without", [[], ["next_obs"]])
+def test_a_recording_that_goes_on_past_its_terminal_is_one_episode(without):
+    arrays = flat(without=without) | {"terminals": np.arange(480) % 40 >= 26 + np.arange(480) // 40}
+    assert "12 episodes" in formats.flat_arrays(arrays).report[-1]
+    assert len(formats.flat_arrays(arrays, episodes=2)["rewards"]) == 80
+    assert np.array_equal(episode_ends(Dataset(arrays)), arrays["timeouts"])
 
 
 def test_d3rlpys_episode_terminals_end_episodes():

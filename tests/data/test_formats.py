@@ -100,7 +100,7 @@ def test_arrays_of_episodes_by_steps(convert, suffix):
 def test_robomimics_layout():
     h5py = pytest.importorskip("h5py")
     with h5py.File("demos.hdf5", "w") as file:
-        file["mask/train"] = [b"demo_0"]
+        file["mask/train"], file["mask/valid"] = [b"demo_0"], [b"demo_1"]
         for index, one in enumerate(split(episodes())):  # In text order, demo_10 is before demo_2.
             demo = file.create_group(f"data/demo_{index}")
             demo.update(actions=one["actions"], rewards=one["rewards"], dones=one["terminals"])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from uhm import Agent, Batch, Dataset, augment
 from uhm_extras.agents.queries import undo
+from uhm_extras.data.linking import episode_ends
 
 NEIGHBOURS = 50  # the states whose actions stand for the data's, at one state
 NEARBY = (
@@ -105,7 +106,7 @@ def outside_share(agent: Agent, dataset: Dataset, rows: Tensor) -> float:
 
 def policy_value(agent: Agent, dataset: Dataset) -> dict[str, float]:
     """The mean of Q(s, π(s)) over the episodes' first states, and how far to trust it."""
-    firsts = spread_over(dataset.ends.roll(1).nonzero()[:, 0], 10_000)
+    firsts = spread_over(episode_ends(dataset).roll(1).nonzero()[:, 0], 10_000)
     with same_noise(agent):
         observation = agent.observations(dataset.states[firsts, :-1])
         q = agent.critic(observation, agent.actor.act(observation, agent.critic)).mean(0)

@@ -51,7 +51,7 @@ class Columns:
         array = checked(role, key, array)
         if role == "episodes":
             return array
-        if not self.as_stated and role in (*VECTORS, "rewards"):
+        if not self.as_stated and role in VECTORS:
             doubts.check_strays(role, key, array)
         if role in OBSERVATIONS:
             self.origin = origin_of(array) if self.origin is None else self.origin
@@ -164,8 +164,8 @@ def origin_of(array: np.ndarray) -> np.ndarray:
     for index, column in enumerate(array[:20_000].T):
         values = column.astype(np.float64)
         moves, size = np.abs(np.diff(values)), np.abs(values).max()
-        # A column that is constant but for float64's own rounding has no motion to lose.
-        moves = moves[moves > 1e-14 * size]
+        # float64's own rounding, and the jitter of a body at rest, are no motion to lose.
+        moves = moves[moves > max(1e-14 * size, 1e-6 * min(size, 1))]
         if len(moves) and np.spacing(np.float32(size)) > np.median(moves) / 4:
             origin[index] = np.median(values)
     return origin

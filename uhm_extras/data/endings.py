@@ -4,7 +4,7 @@ import numpy as np
 
 from uhm import InputError, require
 from uhm_extras.data.columns import Columns
-from uhm_extras.data.doubts import Arrays, trust
+from uhm_extras.data.doubts import Arrays, evenly, trust
 from uhm_extras.data.false_rows import blank_rows
 
 
@@ -33,6 +33,21 @@ def steps_taken(ends: np.ndarray) -> np.ndarray:
     """For each row, its place in its episode, from 1."""
     rows = np.arange(len(ends))
     return rows + 1 - np.maximum.accumulate(np.where(np.roll(ends, 1), rows, 0))
+
+
+def recorded_on(
+    states: np.ndarray, ends: np.ndarray, rows: np.ndarray, following: np.ndarray
+) -> np.ndarray:
+    """Those of some terminal rows after which the recording goes on, as robomimic's does."""
+    inner = evenly(np.flatnonzero(~ends))
+    following, rows = following[rows + 1 < len(ends)], rows[rows + 1 < len(ends)]
+    if not len(inner):
+        return rows[:0]
+    spread = evenly(states).std(0) + 1e-30
+    usual = np.quantile(np.abs((states[inner + 1] - states[inner]) / spread).mean(1), 0.95)
+    gaps = np.abs((states[rows + 1] - following) / spread).mean(1)
+    is_near = gaps <= (usual if usual < 0.5 else 0)  # Among moves that large, a reset would hide.
+    return rows[is_near] if is_near.sum() > max(2, len(rows) / 2) else rows[:0]  # A few are chance.
 
 
 def in_episode_order(arrays: Arrays) -> Arrays:

@@ -75,7 +75,7 @@ def filler_rows(flat: Arrays) -> np.ndarray:
         return float(np.median(np.linalg.norm(there - observations[rows], axis=1)))
 
     resets = typical_move(rows) > 3 * typical_move(np.minimum(rows + lag, len(rewards) - 2))
-    if not resets and np.mean(rewards == 0) ** len(rows) > 1e-3:  # It may well be chance.
+    if not resets and np.sum(rewards == 0) > len(rows):  # Many tasks begin by paying 0.
         return none
     if following is None and not flat["actions"][rows].any():  # dummies: see doubts.check_shift
         return none

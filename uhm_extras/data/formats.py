@@ -59,22 +59,24 @@ def flat_arrays(
         require("observations" in source, "these arrays were handed to a Dataset already")
         return source
     found = layouts.gather(source, as_stated)
-    rows = len(found.arrays["observations"])
+    count = len(found.arrays["observations"])
     for role, key in found.keys.items():
         length = len(found.arrays[role])
-        problem = f"'{found.keys['observations']}' has {rows} rows and '{key}' has {length}"
-        require(length == rows, f"unequal lengths: {problem}")
+        problem = f"'{found.keys['observations']}' has {count} rows and '{key}' has {length}"
+        require(length == count, f"unequal lengths: {problem}")
     sizes = [found.arrays[role].shape[1] for role in columns.OBSERVATIONS if role in found.arrays]
     problem = f"'{found.keys.get('next_observations')}' has size {sizes[-1]}"
     require(sizes[0] == sizes[-1], f"{problem}, and '{found.keys['observations']}' {sizes[0]}")
 
     found.arrays = endings.in_episode_order(found.arrays)
     arrays = endings.with_endings(found, time_limit)
-    bounds = np.arange(rows) == rows - 1
+    bounds = np.arange(count) == count - 1
     if found.keys.get("episodes") == BY_POSITION:
         bounds[:-1] = np.diff(found.arrays["episodes"]) != 0
     arrays = false_rows.without_false_rows(arrays, bounds, as_stated)
     if not as_stated:
+        going = np.where(arrays["terminals"], np.median(arrays["rewards"]), arrays["rewards"])
+        doubts.check_strays("rewards", found.keys["rewards"], going[:, None])  # An ending pays any.
         doubts.check_actions(found.keys["actions"], arrays["actions"])
         if isinstance(source, Mapping) and "next_observations" not in arrays:
             doubts.check_unread(arrays, source, found.unread)
@@ -83,6 +85,13 @@ def flat_arrays(
             endings.check_reasons(arrays, found.keys, time_limit)
     ends = arrays["terminals"] | arrays.get("timeouts", False) | endings.jumps(arrays)
     ends[-1] = True
+    if "masks" not in arrays:
+        states, rows = (
+            arrays["observations"],
+            np.flatnonzero(arrays["terminals"] & ~arrays["timeouts"]),
+        )
+        following = arrays.get("next_observations", states)[rows]
+        ends[endings.recorded_on(states, ends, rows, following)] = False
     if episodes:
         ends = ends[: np.flatnonzero(ends)[:episodes][-1] + 1]
         arrays = {key: array[: len(ends)] for key, array in arrays.items()}

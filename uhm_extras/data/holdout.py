@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from uhm import Dataset, require
-from uhm_extras.data.linking import view_of
+from uhm_extras.data.linking import episode_ends, view_of
 
 MOST_ROWS = 4096
 
@@ -18,7 +18,8 @@ def split(dataset: Dataset, episodes: int) -> tuple[Dataset, Tensor | None]:
     if not episodes:
         return dataset, None
     dataset = view_of(dataset)
-    numbers, count = dataset.ends.cumsum(0) - dataset.ends.long(), int(dataset.ends.sum())
+    ends = episode_ends(dataset)
+    numbers, count = ends.cumsum(0) - ends.long(), int(ends.sum())
     problem = f"--holdout-episodes {episodes} leaves none of the {count} episodes to train on"
     require(episodes < count, problem)
     chosen = ((np.arange(episodes) + 0.5) * count / episodes).astype(int)

@@ -51,7 +51,7 @@ def episode_groups(source: Mapping[str, Any], path: str = "") -> tuple[list[Any]
         group = source.get(key) if is_group(source, key) else None
         if group is None:
             unread.append(f"{path}{key}")
-        elif any(role_of(name) for name in group):  # One that lacks a part is then named.
+        elif any(role_of(name) in columns.VECTORS for name in group):  # It may lack a part.
             groups.append(group)
         else:
             inner, rest = episode_groups(group, f"{path}{key}/")

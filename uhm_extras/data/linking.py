@@ -58,6 +58,17 @@ def action_units(actions: np.ndarray) -> Row:
     return {"action_centre": torch.tensor(centre), "action_scale": torch.tensor(scale)}
 
 
+def episode_ends(dataset: Dataset) -> torch.Tensor:
+    """`dataset.ends`, but for the terminals after which the same recording goes on."""
+    states, successors, ends = (
+        x.numpy(force=True) for x in (dataset.states, dataset.successors, dataset.ends)
+    )
+    successors, ends = successors[: len(ends)], ends.copy()
+    rows = np.flatnonzero(ends & (successors >= len(ends)) & (states[successors, -1] > 0))
+    ends[endings.recorded_on(states[:, :-1], ends, rows, states[successors[rows], :-1])] = False
+    return torch.from_numpy(ends).to(dataset.ends.device)
+
+
 def view_of(dataset: Dataset) -> Dataset:
     """A Dataset on the CPU that can be changed by assignment, and shares the rows until then."""
     shared = {id(tensor): tensor for tensor in dataset.buffers()}

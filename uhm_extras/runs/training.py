@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +104,7 @@ def prepare(
     name = re.sub(r"[^\w.-]", "_", settings.env_id or "own-data")
     name += f"-task{settings.task}" if settings.task else ""
     name += f"-{settings.algo}-seed{settings.seed}"
-    code = code_of(agent, has_own_code or bool(settings.policy)) + notes.get("parent", "")
+    code = code_of(agent, has_own_code) + notes.get("parent", "")
     run.open(agent, dataset, name, not_deciding(settings), code)
 
     plan = Plan(run, simulator, workers.evaluator(settings.eval_workers, make))
@@ -139,8 +140,11 @@ def code_of(agent: Agent, has_own: bool) -> str:
     """
     if has_own:
         return os.urandom(8).hex()
-    if type(agent) is Agent:
+    if type(agent) is Agent and not (agent.has_payoffs or agent.args.waves):
         return ""
     root = Path(__file__).parents[1]
     files = [root / "chunks.py", *sorted(root.glob("agents/*.py"))]
-    return "".join(path.read_text("utf-8") for path in files)
+    if policy := getattr(agent.args, "policy", None):
+        path = Path(policy).expanduser()
+        files.append(path / "checkpoint.pt" if path.is_dir() else path)
+    return sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
