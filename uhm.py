@@ -430,8 +430,8 @@ CPU_PRESET: list[tuple[str, Row]] = [
     ("", {"schedule_fraction": 0.15, "activation": "sine", "round_binary": True}),
     ("", {"flow_output": "chances", "clip_futures": True, "clip_values": True}),
     ("$", {"alpha_unit": "effect", "alpha": 0.5, "waves": True}),  # no name: your own data
-    (OGBENCH, {"flow_output": "offset", "flow_steps": 2, "goal_fraction": 0.03, "critics": 1}),
-    ("puzzle-3x3", {"total_steps": 80_000, "gamma": 0.999, "alpha": 0.14, "flip_fraction": 0.4}),
+    (OGBENCH, {"flow_output": "offset", "flow_steps": 2, "goal_fraction": 0.03}),
+    ("puzzle-3x3", {"total_steps": 80_000, "gamma": 0.999, "alpha": 0.1, "flip_fraction": 0.4}),
 ]
 LIMITS = {  # The first pattern that is found in a setting's name applies.
     "gamma|lambda": (0, 0.999999),  # Any closer to 1, float32 rounds them to 1.

@@ -145,7 +145,7 @@ def test_on_the_small_puzzle_each_preset_has_its_own_gamma_and_alpha():
         resolved = Args(env_id, **settings)
         return resolved.gamma, resolved.alpha
 
-    assert column("puzzle-3x3-play", preset="cpu") == (0.999, 0.14)
+    assert column("puzzle-3x3-play", preset="cpu") == (0.999, 0.1)
     assert column("puzzle-3x3-play", preset="paper") == (0.99, 0.1)
     assert column("puzzle-3x3-play", preset="paper", gamma=0.999) == (0.999, 0.1)
     assert column("puzzle-4x4-play", preset="paper") == column("puzzle-4x4-play", preset="cpu")

@@ -79,7 +79,7 @@ OTHER_SETS = {
 CPU_PRESET: list[tuple[str, Row]] = [  # as uhm.CPU_PRESET
     ("pointmaze", {"waves": True, "anchor_futures": True, "activation": "relu", "width": 64}),
     ("pointmaze", {"total_steps": 6000, "learning_rate": 2e-3, "lambda_final": 0.9}),
-    ("pointmaze", {"gamma": 0.997}),
+    ("pointmaze", {"gamma": 0.997, "critics": 1}),
     ("antmaze", {"total_steps": 30_000, "learning_rate": 3e-3, "activation": "relu"}),
     ("antmaze", {"gamma": 0.995, "alpha": 0.015}),
 ]
@@ -88,7 +88,7 @@ CPU_PRESET: list[tuple[str, Row]] = [  # as uhm.CPU_PRESET
 ARM = {"hide_joints": True, "goal_fraction": 0.02}
 CHUNKED_PRESET: list[tuple[str, Row]] = [
     ("", {"chunk": 5, "heads": 4, "learning_rate": 3e-3, "policy_noise": 0.0}),
-    ("", {"goal_fraction": 0.0, "flip_fraction": 0.0, "critics": 2}),
+    ("", {"goal_fraction": 0.0, "flip_fraction": 0.0}),
     ("scene", ARM | {"alpha": 0.2, "gamma": 0.996, "total_steps": 20_000}),
     ("cube", ARM | {"landmarks": True, "alpha": 0.15, "gamma": 0.995, "total_steps": 12_000}),
     ("cube-single", {"alpha": 0.12, "gamma": 0.99}),
