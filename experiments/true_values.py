@@ -32,6 +32,9 @@ def measure(agent: uhm.Agent, field: Field, log: dict[str, np.ndarray]) -> dict[
     edge, push = np.full((4000, 2), -0.32), np.ones((4000, 2))
     real = field.ending_chances(agent.act, edge, push, agent.final_k_max)
     chances = [agent.predict(edge, push, n + 1)[1].mean() for n in range(len(real))]
+    ring = np.exp(1j * np.linspace(0, 2 * np.pi, 4000)).view(float).reshape(-1, 2)
+    around = field.ending_chances(agent.act, 0.42 * ring, -ring, agent.final_k_max)
+    guesses = [agent.predict(0.42 * ring, -ring, n + 1)[1].mean() for n in range(len(around))]
     return {
         "return": earned.mean(),
         "best return": best.mean(),
@@ -39,6 +42,7 @@ def measure(agent: uhm.Agent, field: Field, log: dict[str, np.ndarray]) -> dict[
         "Q's error": np.sqrt(np.mean((q - true) ** 2)) / width,
         "past feasible": max(q.max() - high, low - q.min(), 0) / (high - low),
         "ending's error": np.abs(chances - real).max(),
+        "round the pit": np.abs(guesses - around).max(),
     }
 
 
