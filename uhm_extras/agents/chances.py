@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from uhm import FLAG, MLP, Batch, Hyperparameters, Noise, OffsetFlow, Units, augment
-from uhm_extras.agents import waves
+from uhm_extras.agents.waves import random_frequencies
 
 SHARPNESS = 6  # An ending has a sharp edge, which unscaled logits take long to reach.
 
@@ -18,9 +18,8 @@ class ChanceFlow(OffsetFlow):
     def __init__(self, settings: Hyperparameters, units: Units):
         super().__init__(settings, units)
         size = settings.observation_dim
-        waves.add(self.net, size, start=size + 2)  # after x and τ; a long jump follows every turn
         # A goal may be a small patch, so the head sees random sines of where the action leads.
-        self.frequencies = nn.Buffer(waves.random_frequencies(size))
+        self.frequencies = nn.Buffer(random_frequencies(size))
         self.push = nn.Parameter(torch.zeros(settings.action_dim, size))
         inputs = len(units.stride) + 2 * self.frequencies.shape[1] + settings.action_dim + 1
         self.head = MLP(inputs, 3, width=64, depth=2)

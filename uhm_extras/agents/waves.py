@@ -19,25 +19,20 @@ def random_frequencies(size: int) -> Tensor:
 
 
 class WithWaves(nn.Module):
-    def __init__(self, size: int, start: int):
+    def __init__(self, size: int):
         super().__init__()
         self.frequencies = nn.Buffer(random_frequencies(size))
-        self.columns = slice(start, start + size)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        phases = inputs[..., self.columns].detach() @ self.frequencies
+        phases = inputs[..., : len(self.frequencies)].detach() @ self.frequencies
         return torch.cat([inputs, phases.sin(), phases.cos()], dim=-1)
 
 
-def add(net: Any, size: int, start: int = 0) -> None:
-    """Before an MLP's first layer, among whose inputs the observation begins at `start`."""
-    if size <= LARGEST:
-        first, waves = net.layers[0], WithWaves(size, start)
+def add_waves(agent: Any) -> None:
+    """Before the first layers of the critics, and of the actor unless it is of another kind."""
+    size = agent.settings.observation_dim
+    nets: Any = [net for net in (agent.actor, *agent.critic.twins) if isinstance(net, MLP)]
+    for net in nets if size <= LARGEST else []:
+        first, waves = net.layers[0], WithWaves(size)
         inputs = first[0].in_features + 2 * waves.frequencies.shape[1]
         first[0] = nn.Sequential(waves, nn.Linear(inputs, first[0].out_features))
-
-
-def add_waves(agent: Any) -> None:
-    for net in (agent.actor, *agent.critic.twins):
-        if isinstance(net, MLP):  # An actor may be of another kind.
-            add(net, agent.settings.observation_dim)
