@@ -45,8 +45,10 @@ RATES = 0.02, 0.1, 0.5
 
 def ours(algo: str, log: Log, policy: Policy, rate: float, updates: int) -> Q:
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"total_steps": updates, "width": 64, "ema_rate": rate, "run_dir": folder}
-        return uhm.train(uhm.Args(algo=algo, device="cpu", **settings), log, policy=policy).value
+        settings: uhm.Row = {"total_steps": updates, "ema_rate": rate, "run_dir": folder}
+        return uhm.train(
+            uhm.Args(algo=algo, width=64, device="cpu", **settings), log, policy=policy
+        ).value
 
 
 def peer(log: Log, policy: Policy, rate: float, updates: int) -> Q:

@@ -57,7 +57,7 @@ def test_table_puts_each_row_under_its_distance(tmp_path, monkeypatch, capsys):
         cell.strip() for cell in capsys.readouterr().out.splitlines()[-1].strip("|").split("|")
     )
     values = agent.value(observations, actions)
-    assert label == "uhm, `cpu`, 120,000 updates"
+    assert label == "uhm, `cpu`, 80,000 updates"
     assert cells == ["", f"{values[1:].mean():.0f}", *[""] * 7, f"{values[0]:.0f}"]
 
     np.savez(tmp_path / "data.npz", observations=observations, actions=actions)
