@@ -113,8 +113,8 @@ def main() -> None:
         + "|"
     )
     for method in options.methods:
-        _, short, long = (fit(method, log, tuner, 0.1, count)[1] for count in (1, 50, 250))
-        updates = int(options.seconds * 200 / (long - short))
+        _, short, long = (fit(method, log, tuner, 0.1, count)[1] for count in (1, 100, 500))
+        updates = int(options.seconds * 400 / (long - short))
         truth = field.values(tuner, s, a)
         rate = min(
             RATES,
