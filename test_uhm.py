@@ -32,6 +32,7 @@ import uhm
 from experiments import true_values, worlds
 from uhm import Agent, Args, Dataset
 from uhm_extras import agents
+from uhm_extras.data.formats import flat_arrays
 
 ROOT = Path(__file__).parent
 ALGOS = ["uhm", "td", "dtd", "mbtd", "ghm"]
@@ -331,7 +332,8 @@ class TableWorld:
             )
             arrays |= {"next_observations": following, "terminals": following == self.goal}
             arrays["timeouts"] = times == self.length - 1
-        self.dataset = Dataset({key: value[keep] for key, value in arrays.items()})
+        kept = {key: value[keep] for key, value in arrays.items()}
+        self.dataset = Dataset(flat_arrays(kept, as_stated=True))  # It mixes like shuffled rows.
         self.states, self.actions, self.times = states[keep], actions[keep], times[keep]
         self.moves[self.goal] = np.eye(5)[self.goal]
         self.on_policy, self.on_data = self.moves[range(5), self.policy], self.moves.mean(1)
@@ -393,12 +395,8 @@ def world(request):
 @pytest.mark.parametrize("beta", [0, 0.7])
 @pytest.mark.parametrize("algo", ALGOS)
 def test_mean_target_is_the_exact_backup(world, algo, beta):
-    (layout, world), gamma, progress, lam = (
-        world,
-        0.9,
-        0.5,
-        2 / 3,
-    )  # 1 / (1 - λ) is halfway from 1 to 5.
+    layout, world = world
+    gamma, progress, lam = 0.9, 0.5, 2 / 3  # 1 / (1 - λ) is halfway from 1 to 5.
     settings = UNAIDED | {
         "flow_steps": 1,
         "flow_output": "velocity",

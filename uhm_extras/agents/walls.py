@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-STRAYING_COST = 3  # in typical rewards, for each step's length that a future lies off the data
+STRAYING_COST = 8  # in typical rewards, for each step's length that a future lies off the data
 
 
 def anchored(states: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
