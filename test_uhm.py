@@ -600,7 +600,8 @@ def test_alphas_unit_is_an_actions_effect_on_q():
         action = batch.action.clone().requires_grad_()
         slopes.append(torch.autograd.grad(agent.frozen_q(batch, action).sum(), action)[0][0, 0])
     effect = (batch.action[:64, 0] - batch.action[:64, 0].roll(1)).abs().mean()
-    np.testing.assert_allclose(slopes, 1 / effect, rtol=1e-4)
+    floor = 1e-4 * agent.critic.scale  # for a Q that no action moves
+    np.testing.assert_allclose(slopes, [1 / (effect + floor / k) for k in (1, 100)], rtol=1e-5)
 
 
 def test_identical_rows_draw_independent_noise():

@@ -35,6 +35,7 @@ BLOCK = re.compile(
     r"(?s)(?P<start><!-- (?P<kind>table|scores|[\w-]+\.png): (?P<patterns>.*?) -->\n)"
     r".*?(?=<!-- end -->)"
 )
+ALGOS = ["uhm", "td", "dtd", "mbtd", "ghm"]
 PACKAGES = ("torch", "numpy", "ogbench", "mujoco", "gymnasium")
 
 
@@ -52,21 +53,24 @@ def keep_logs(run: Path, name: str) -> None:
         shutil.copy(run / file, RESULTS / name)
 
 
-def score_row(run: tables.Run, name: str) -> dict[str, str]:
+def score_row(run: tables.Run, name: str, together: int = 1) -> dict[str, str]:
+    """A run that was trained together with others gets its share of their time."""
     config = run.config
     row = {"name": name, "environment": config["env_id"], "task": config["task"]}
     row |= {"method": tables.variant_label(config), "seed": config["seed"]}
     row |= {"score": f"{run.score:.2f}", "episodes": config["eval_episodes"]}
     row |= {"data": tables.data_label(config), "precision": config["precision"]}
-    return row | {"hardware": config.get("hardware", "")}
+    row["hardware"] = config.get("hardware", "")
+    return row | {"seconds": f"{run.result['training_seconds'] / together:.0f}"}
 
 
-def keep_score(run: Path, name: str) -> None:
+def keep_score(run: Path, name: str, together: int = 1) -> None:
     runs, _ = tables.read_runs(run)
     uhm.require(len(runs) == 1, f"{run} is not a finished, evaluated run")
     uhm.require(name not in read_scores(), f"{SCORES.name} has {name} already")
     with SCORES.open("a", newline="", encoding="utf-8") as file:
-        csv.writer(file, lineterminator="\n").writerow(score_row(runs[0], name).values())
+        row = score_row(runs[0], name, together)
+        csv.writer(file, lineterminator="\n").writerow(row.values())
 
 
 def read_scores() -> dict[str, dict[str, str]]:

@@ -45,6 +45,7 @@ def team(device="cpu", **settings):
         )
         datasets.append(chunks.chunked(dataset, settings.get("chunk", 1), 0.99).to(device))
         own = {"alpha": 0.1**seed, "learning_rate": 1e-3 * (1 + seed), "device": device}
+        own["ema_rate"] = 0.05 + 0.2 * seed
         torch.manual_seed(seed)
         members.append(
             make_agent(Args(**TINY | own, total_steps=8, **settings), datasets[-1].units)

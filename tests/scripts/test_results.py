@@ -24,9 +24,9 @@ def compact(table):
 
 def made_up_run(name, score, **settings):
     config = vars(completed(uhm.Args("scene-play", device="cpu", run_dir=name, **settings)))
-    return tables.Run(
-        config | {"data": {"origin": "official", "rows": 1000}}, score, {1: score}, "success"
-    )
+    config["data"] = {"origin": "official", "rows": 1000}
+    result = {"training_seconds": 120, "return": -config["alpha"]}
+    return tables.Run(config, score, {1: score}, "success", result)
 
 
 RUNS = [

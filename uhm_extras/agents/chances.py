@@ -58,7 +58,7 @@ class ChanceFlow(OffsetFlow):
 
         Left to the reward net, a prize would seem to pay for hovering beside it.
         """
-        going = batch.reward.clamp(*seen[:, -2])
+        going = torch.where(batch.terminal, batch.reward.clamp(*seen[:, -2]), batch.reward)
         least, most = seen[:, -1] - seen[:, -2]
         share = (batch.reward - going - least) / (most - least + 1e-9)
         batch.reward, batch.terminal = going, batch.terminal * (1 + share.clamp(0, 1))

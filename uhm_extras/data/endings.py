@@ -46,8 +46,9 @@ def recorded_on(
     spread = evenly(states).std(0) + 1e-30
     usual = np.quantile(np.abs((states[inner + 1] - states[inner]) / spread).mean(1), 0.95)
     gaps = np.abs((states[rows + 1] - following) / spread).mean(1)
-    is_near = gaps <= (usual if usual < 0.5 else 0)  # Among moves that large, a reset would hide.
-    return rows[is_near] if is_near.sum() > max(2, len(rows) / 2) else rows[:0]  # A few are chance.
+    usual = usual if usual < 0.5 else 0  # Among moves that large, a reset would hide.
+    goes_on = np.sum(gaps <= usual) > max(2, len(rows) / 2)  # A few are near by chance.
+    return rows[goes_on & (gaps <= 2 * usual)]  # One real move in twenty is longer than usual.
 
 
 def in_episode_order(arrays: Arrays) -> Arrays:

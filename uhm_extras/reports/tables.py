@@ -36,6 +36,7 @@ class Run:
     score: float
     curve: dict[int, float]
     measure: str
+    result: dict[str, Any]
 
 
 @dataclass
@@ -88,18 +89,18 @@ def read_runs(root: Path) -> tuple[list[Run], list[str]]:
                 notes.append(f"not evaluated: {folder}")
             else:
                 config = upgrade_settings(config) if config["format_version"] == 1 else config
-                finished.append((DEFAULTS | config, result["return"], result.get("success"), rows))
+                finished.append((DEFAULTS | config, result["return"], result, rows))
         except (OSError, ValueError, KeyError) as error:
             notes.append(f"unreadable: {folder} ({error!r})")
     # Some environments report a success only when there is one. Returns can always be averaged.
-    by_return = {env_label(config) for config, _, success, _ in finished if success is None}
+    by_return = {env_label(config) for config, _, result, _ in finished if "success" not in result}
     runs = []
-    for config, score, success, rows in finished:
+    for config, score, result, rows in finished:
         curve, measure = {row["step"]: row["return"] for row in rows if "return" in row}, "return"
         if env_label(config) not in by_return:
             curve = {row["step"]: 100 * row.get("success", 0) for row in rows if "return" in row}
-            score, measure = 100 * success, "success"
-        runs.append(Run(config, score, curve, measure))
+            score, measure = 100 * result["success"], "success"
+        runs.append(Run(config, score, curve, measure, result))
     return runs, notes
 
 

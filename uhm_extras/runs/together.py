@@ -23,7 +23,8 @@ from uhm_extras.runs.training import Plan, prepare
 from uhm_extras.settings import completed
 
 # Members may differ in these. Each of the others fixes a shape, or a constant of the compiled loss.
-OWN_SETTINGS = {"seed", "task", "alpha", "learning_rate", "run_dir", "eval_workers", "track"}
+OWN_SETTINGS = {"seed", "task", "alpha", "learning_rate", "ema_rate"}
+OWN_SETTINGS |= {"run_dir", "eval_workers", "track"}
 
 
 def shared_settings(args: Settings) -> str:
@@ -84,6 +85,8 @@ class Stack:
         followed = [name for name in trained if f"ema.{name}" in stacked]
         self.ema_weights = [stacked[f"ema.{name}"] for name in followed]
         self.online_weights = [stacked[name] for name in followed]
+        rates = torch.tensor([member.args.ema_rate for member in members], device=self.step.device)
+        self.ema_rates = [rates.view(-1, *[1] * (ema.ndim - 1)) for ema in self.ema_weights]
 
     def inputs(self, datasets: list[Dataset]) -> tuple[Any, Noise, Tensor]:
         """Each member's batch, in its own standard units, with its noise and its progress."""
@@ -111,8 +114,7 @@ class Stack:
         for member in self.members:
             member.optimizer.step()
         with torch.no_grad():
-            rate = self.members[0].args.ema_rate
-            torch._foreach_lerp_(self.ema_weights, self.online_weights, rate)
+            torch._foreach_lerp_(self.ema_weights, self.online_weights, self.ema_rates)
             self.step.add_(1)
         return metrics
 
