@@ -1,11 +1,11 @@
-"""Keep a finished run's result, and rebuild the tables and curves of docs/results.md.
+"""Keep a finished run's result, and rebuild the tables of docs/results.md and the README.
 
 python experiments/publish.py                                  rebuild
 python experiments/publish.py RUN --name NAME [--agent FILE]   keep a run's logs, and its agent
 python experiments/publish.py RUN --name NAME --score-only     keep only a row of scores.csv
 
-The page names the runs for each block: `<!-- KIND: PATTERN ... -->` up to `<!-- end -->`. KIND is
-`table` (runs with logs), `scores` (rows of scores.csv) or the name of a .png (curves).
+A page names the runs for each block: `<!-- KIND: PATTERN ... -->` up to `<!-- end -->`. KIND is
+`table` (runs with logs), `scores` or `claim` (rows of scores.csv), or the name of a .png (curves).
 """
 
 import argparse
@@ -18,7 +18,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
 
 import torch
 
@@ -32,7 +32,7 @@ from uhm_extras.reports import pictures, tables  # noqa: E402
 RESULTS, PAGE = ROOT / "experiments" / "results", ROOT / "docs" / "results.md"
 SCORES = RESULTS / "scores.csv"
 BLOCK = re.compile(
-    r"(?s)(?P<start><!-- (?P<kind>table|scores|[\w-]+\.png): (?P<patterns>.*?) -->\n)"
+    r"(?s)(?P<start><!-- (?P<kind>table|scores|claim|[\w-]+\.png): (?P<patterns>.*?) -->\n)"
     r".*?(?=<!-- end -->)"
 )
 ALGOS = ["uhm", "td", "dtd", "mbtd", "ghm"]
@@ -136,14 +136,36 @@ def score_table(rows: list[dict[str, str]]) -> str:
     return f"{tables.markdown(table)}\n\nAll rows: {', '.join(shared)}."
 
 
+def claim_table(rows: list[dict[str, str]]) -> str:
+    """Each algorithm's mean ± deviation over seeds and a run's time, beside the paper's figures."""
+    table = [["environment", *map(str.upper, ALGOS), "the paper's, in that order"]]
+    means = []
+    for env in dict.fromkeys(row["environment"] for row in rows):
+        cells, scores = [], []
+        for algo in ALGOS:
+            own = [x for x in rows if (x["environment"], x["method"].split(",")[0]) == (env, algo)]
+            uhm.require(own, f"{SCORES.name} has no {algo} run on {env}")
+            seeds = {row["seed"] for row in own}
+            each = [fmean(float(x["score"]) for x in own if x["seed"] == seed) for seed in seeds]
+            seconds = fmean(float(row["seconds"]) for row in own)
+            cells.append(f"{fmean(each):.0f} ± {stdev(each):.0f} ({seconds:.0f} s)")
+            scores.append(fmean(each))
+        theirs = tables.paper_scores().get(env)
+        table.append([env, *cells, ", ".join(theirs[algo] for algo in ALGOS) if theirs else ""])
+        means.append(scores)
+    table.append(["mean", *(f"{fmean(column):.0f}" for column in zip(*means, strict=True)), ""])
+    return tables.markdown(table)
+
+
 def rebuilt_page(page: str, runs: list[tables.Run], folder: Path | None = None) -> str:
     """The page with each block filled in. Curves are drawn only if there is a folder for them."""
     by_name, scores = {run.config["run_dir"]: run for run in runs}, read_scores()
 
     def fill(block: re.Match[str]) -> str:
         kind, patterns = block["kind"], block["patterns"]
-        if kind == "scores":
-            text = score_table([scores[name] for name in select(scores, patterns)])
+        if kind in ("scores", "claim"):
+            rows = [scores[name] for name in select(scores, patterns)]
+            text = score_table(rows) if kind == "scores" else claim_table(rows)
             return f"{block['start']}{text}\n"
         groups, _ = tables.group_runs([by_name[name] for name in select(by_name, patterns)])
         if kind != "table" and folder:
@@ -176,8 +198,9 @@ def main() -> None:
             if options.agent:
                 export_agent(options.run, options.agent)
         runs, notes = tables.read_runs(RESULTS)
-        page = PAGE.read_text(encoding="utf-8")
-        PAGE.write_text(rebuilt_page(page, runs, PAGE.parent), encoding="utf-8")
+        for path in (ROOT / "README.md", PAGE):
+            page = path.read_text(encoding="utf-8")
+            path.write_text(rebuilt_page(page, runs, path.parent), encoding="utf-8")
     except (uhm.InputError, OSError) as error:
         sys.exit(f"error: {error}")
     for note in notes + [f"in no table of {PAGE.name}: {name}" for name in unreported(page, runs)]:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import uhm
-from experiments import publish
+from experiments import claim, publish
 from uhm_extras.reports import tables
 from uhm_extras.settings import completed
 
@@ -16,6 +16,8 @@ def test_results_page_matches_the_committed_logs():
     page = publish.PAGE.read_text(encoding="utf-8")
     assert publish.rebuilt_page(page, runs) == page
     assert publish.unreported(page, runs) == []
+    readme = (publish.ROOT / "README.md").read_text(encoding="utf-8")
+    assert publish.rebuilt_page(readme, runs) == readme
 
 
 def compact(table):
@@ -55,6 +57,33 @@ def test_blocks_show_each_seed_of_the_runs_that_they_name(tmp_path, monkeypatch)
     ]
     page = publish.rebuilt_page("<!-- table: uhm-* -->\n<!-- end -->", RUNS)
     assert "| official, 1,000 rows | 2 | 1 2 | 20.0, 50.0 | 35.0 | 43 |" in compact(page)
+
+
+def test_the_claims_table_averages_tasks_within_a_seed_and_shares_a_stacks_time():
+    runs = [
+        made_up_run("run", 10 * place + 20 * seed + 2 * task, algo=algo, seed=seed, task=task)
+        for place, algo in enumerate(publish.ALGOS)
+        for seed in range(3)
+        for task in (1, 2)
+    ]
+    rows = [publish.score_row(run, "run", together=6) for run in runs]
+    cells = " | ".join(f"{mean} ± 20 (20 s)" for mean in (23, 33, 43, 53, 63))
+    assert compact(publish.claim_table(rows)).splitlines()[2:] == [
+        f"| scene-play | {cells} | 43, 40, 76, 31, 44 |",
+        "| mean | 23 | 33 | 43 | 53 | 63 | |",
+    ]
+    with pytest.raises(uhm.InputError, match="no ghm run on scene-play"):
+        publish.claim_table(rows[:-6])
+
+
+def test_the_grids_best_point_has_the_most_success_over_tasks_and_then_the_highest_return():
+    scores = {(0.1, 0.05): (100, 0), (0.3, 0.25): (60, 60), (0.2, 0.05): (50, 70)}
+    runs = [
+        made_up_run("run", score, alpha=alpha, ema_rate=rate)
+        for (alpha, rate), own in scores.items()
+        for score in own
+    ]
+    assert claim.best_point(runs) == {"alpha": 0.2, "ema_rate": 0.05}
 
 
 def test_a_run_that_is_only_drawn_counts_as_unreported(tmp_path):
