@@ -234,7 +234,7 @@ def test_exported_policies_equal_the_agent_without_our_code(run_eval):
         ("chunked", parts, {"chunk": 2, "heads": 3}),
     ]:
         observations = inputs.get("observations", inputs)
-        args = uhm.Args(**TINY | settings, run_dir=name, learning_rate=0.05)
+        args = uhm.Args(**TINY | settings, run_dir=name, learning_rate=0.05, as_stated=True)
         agent = uhm.train(args, arrays | {"observations": observations})
         for ending in ("pt2", "onnx"):
             assert run_eval(name, "--export", f"{name}.{ending}").out == f"wrote {name}.{ending}\n"

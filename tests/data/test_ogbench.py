@@ -204,6 +204,10 @@ def test_the_command_gets_data_trains_and_evaluates_and_so_does_a_lone_copy(name
 
     shutil.copy(ROOT / "uhm.py", "uhm.py")
     flags = flags_for(**settings | {"dataset_dir": Path("data").resolve()})
+    if name.startswith("pointmaze"):  # Its settings use the extras, and it must not run without.
+        refused = command(*flags, script="uhm.py")
+        assert refused.returncode == 1 and refused.stderr.startswith(f"error: {name} needs uhm_ex")
+        return
     for script, place in [(ROOT / "uhm.py", "checkout"), (Path("uhm.py").resolve(), "alone")]:
         os.mkdir(place)
         done = command(*flags, script=script, cwd=place)

@@ -234,7 +234,8 @@ def test_tracking_continues_the_same_wandb_run(monkeypatch):
         uhm.train(args, episodes())
     uhm.train(args, episodes())
     wandb.teardown()
-    assert [step for _, step in logged] == [10, 20, 30, 20, 30, 40] and exit_codes == [0, 0]
+    # A step is saved before its row is logged, so the second start logs that row again.
+    assert [step for _, step in logged] == [10, 20, 20, 30, 40] and exit_codes == [0, 0]
     assert {path.name for path in Path("run/wandb").glob("offline-*/*.wandb")} == {
         f"run-{logged[0][0]}.wandb"
     }
