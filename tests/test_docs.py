@@ -63,24 +63,34 @@ def test_n_step_td_learns_the_chains_values_and_its_longest_future():
     assert distance_from_the_chain(*futures, 0, 5) <= 0.15
 
 
+def pay(position):
+    """The left end pays a little, and the right end much."""
+    return np.maximum(position, -0.2 * position)
+
+
 class Line(gymnasium.Env):
-    """Each step pays the position, and a push moves it."""
+    """A push moves the position, which starts between `low` and `high`."""
 
     action_space = gymnasium.spaces.Box(-1, 1, (1,))
 
+    def __init__(self, low, high):
+        self.starts = low, high
+
     def reset(self, seed=None, options=None):
-        self.position, self.steps = np.zeros(1), 0
+        super().reset(seed=seed)
+        self.position, self.steps = self.np_random.uniform(*self.starts, 1), 0
         return self.position, {}
 
     def step(self, action):
         self.position, self.steps = np.clip(self.position + 0.2 * action, -1, 1), self.steps + 1
-        return self.position, self.position[0], False, self.steps == 20, {}
+        return self.position, pay(self.position[0]), False, self.steps == 20, {}
 
 
-def line_log(slope):
-    s, a = np.random.default_rng(0).uniform(-1, 1, (2, 2000, 1))
+def line_log(reward, highest=1):
+    rng = np.random.default_rng(0)
+    s, a = rng.uniform(-1, highest, (2000, 1)), rng.uniform(-1, 1, (2000, 1))
     following = np.clip(s + 0.2 * a, -1, 1)
-    arrays = {"observations": s, "actions": a, "rewards": slope * following[:, 0]}
+    arrays = {"observations": s, "actions": a, "rewards": reward(following[:, 0])}
     return arrays | {"next_observations": following, "terminals": np.zeros(2000)}
 
 
@@ -88,17 +98,18 @@ LINE = {"device": "cpu", "total_steps": 400, "width": 32, "gamma": 0.8, "learnin
 
 
 def test_the_online_loop_improves_on_its_offline_start():
-    """The log is from a world in which left paid a little. Now right pays, and 18 is the most."""
-    arrays = line_log(-0.2)
+    """The log covers only the left half. From 0.4, left earns 3.4 and right earns 19.4."""
+    arrays = line_log(pay, highest=-0.2)
     agent = uhm.load(uhm.train(uhm.Args(**LINE), arrays).args.run_dir)
-    before = uhm.evaluate(agent, Line(), 1)["return"]
-    run_example(3, uhm=uhm, np=np)["learn_online"](agent, Line(), arrays, 800)
-    assert before < 0 and uhm.evaluate(agent, Line(), 1)["return"] > 12
+    before = uhm.evaluate(agent, Line(0.4, 0.4), 1)["return"]
+    run_example(3, uhm=uhm, np=np)["learn_online"](agent, Line(-1, 1), arrays, 800)
+    assert before < 4 and uhm.evaluate(agent, Line(0.4, 0.4), 1)["return"] > 12
 
 
 def test_the_examples_without_a_simulator_value_a_policy_and_plan():
     valuing, planning = documented_code("docs/no-simulator.md")
-    exec(valuing, names := {"uhm": uhm, "np": np, "args": uhm.Args(**LINE), "arrays": line_log(1)})
+    arrays = line_log(reward=lambda position: position)
+    exec(valuing, names := {"uhm": uhm, "np": np, "args": uhm.Args(**LINE), "arrays": arrays})
     agent = names["agent"]  # Its policy keeps 0.8 of the position at each step.
     truth = STARTS[:, 0] * 0.8 / (1 - 0.8 * 0.8)
     np.testing.assert_allclose(agent.value(STARTS, -STARTS), truth, atol=0.2)
