@@ -1,6 +1,6 @@
 """Is the model or the critic at fault? Train on the point maze with the simulator for a model.
 
-python experiments/true_futures.py [--seeds 0 1 2] [--updates 6000]
+python experiments/true_futures.py [--seeds 0 1 2] [--updates 6000] [--no-anchors]
 
 All else is UHM's, with the maze's default settings. But only the first step mixes in the data's
 action, since the data has none at a simulated place.
@@ -64,7 +64,9 @@ class Simulated(ModelFree):
         return augment(observation, has_ended)
 
     def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> tuple[Tensor, Tensor]:
-        anchors, excess = anchored(x1, batch.next_observation)  # as UHM's futures are
+        anchors, excess = x1, torch.zeros_like(n)
+        if self.args.anchor_futures:
+            anchors, excess = anchored(x1, batch.next_observation)
         q = super().worth(batch, noise, n, anchors)[1]
         cost = STRAYING_COST * self.units.reward_size * excess / self.move
         return -1.0 * (x1[:, -1] == 0), q - cost
@@ -74,13 +76,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Train on the point maze with true futures.")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--updates", type=int, default=6000)
+    parser.add_argument("--no-anchors", action="store_true")
     options = parser.parse_args()
+    shared = {"total_steps": options.updates, "anchor_futures": not options.no_anchors}
     envs = {task: uhm.make_env(MAZE, task) for task in TASKS}
     walls, agents, datasets = Walls(envs[1]), [], []
     for task, env in envs.items():
         env.reset(seed=0)
         for seed in options.seeds:
-            args = uhm.Args(MAZE, task=task, seed=seed, total_steps=options.updates, device="cpu")
+            args = uhm.Args(MAZE, task=task, seed=seed, device="cpu", **shared)
             datasets.append(uhm.read_ogbench(uhm.ogbench_file(args), args, env))
             torch.manual_seed(seed)
             agents.append(Simulated(args, datasets[-1].units, walls, env.unwrapped.cur_goal_xy))
