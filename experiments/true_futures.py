@@ -22,7 +22,6 @@ if __name__ == "__main__":
 import uhm
 from uhm import Batch, Noise, augment
 from uhm_extras.agents.baselines import ModelFree
-from uhm_extras.agents.walls import STRAYING_COST, anchored
 from uhm_extras.runs.together import Stack
 
 MAZE, TASKS = "pointmaze-medium-navigate", range(1, 6)
@@ -32,22 +31,24 @@ LOW, HIGH, GRAIN = -3.0, 23.0, 0.05  # of the grid of places, which covers the m
 class Walls:
     """The simulator as a table. A step adds 0.2 a to the place, and then the walls push back."""
 
-    def __init__(self, env: Any, grain: float = GRAIN):
-        simulator, axis = env.unwrapped, np.arange(LOW, HIGH + grain, grain)
+    def __init__(self, env: Any):
+        simulator, axis = env.unwrapped, np.arange(LOW, HIGH + GRAIN, GRAIN)
         env.reset(seed=0)
-        self.grain, self.pushes = grain, torch.zeros(len(axis), len(axis), 2)
+        self.pushes = torch.zeros(len(axis), len(axis), 2)
         for (i, x), (j, y) in itertools.product(enumerate(axis), repeat=2):
             simulator.data.qpos[:] = x, y
             self.pushes[i, j] = torch.tensor(simulator.step(np.zeros(2))[0] - (x, y))
 
     def move(self, places: Tensor, actions: Tensor) -> Tensor:
         places = places + 0.2 * actions
-        cells = ((places - LOW) / self.grain).round().long().clamp(0, len(self.pushes) - 1)
+        cells = ((places - LOW) / GRAIN).round().long().clamp(0, len(self.pushes) - 1)
         return places + self.pushes[cells[:, 0], cells[:, 1]]
 
 
 class Simulated(ModelFree):
     """The future is n - 1 true steps from s'."""
+
+    futures_are_logged = False
 
     def __init__(self, args: uhm.Settings, units: uhm.Units, walls: Walls, goal: Any):
         super().__init__(args, units)
@@ -64,12 +65,7 @@ class Simulated(ModelFree):
         return augment(observation, has_ended)
 
     def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> tuple[Tensor, Tensor]:
-        anchors, excess = x1, torch.zeros_like(n)
-        if self.args.anchor_futures:
-            anchors, excess = anchored(x1, batch.next_observation)
-        q = super().worth(batch, noise, n, anchors)[1]
-        cost = STRAYING_COST * self.units.reward_size * excess / self.move
-        return -1.0 * (x1[:, -1] == 0), q - cost
+        return -1.0 * (x1[:, -1] == 0), super().worth(batch, noise, n, x1)[1]
 
 
 def main() -> None:

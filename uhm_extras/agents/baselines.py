@@ -44,6 +44,8 @@ class Baseline(Extended):
 class ModelFree(Baseline):
     """An agent with no flow and no reward net."""
 
+    futures_are_logged = True
+
     def build(self, actor: type) -> None:  # type: ignore[override]
         super().build(actor)
         del self.flow

@@ -18,6 +18,7 @@ class Extended(Agent):
     """With chunks, `value` and `predict` take whole ones, (N, chunk, A), and n counts chunks."""
 
     args: AllSettings
+    futures_are_logged = False  # The data's own states need no anchor.
 
     def __init__(self, args: Settings, units: Units, **parts: type):
         args, length = completed(args), units.layout.get("chunk", 1)
@@ -58,7 +59,7 @@ class Extended(Agent):
         return super().standardise(batch)
 
     def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> tuple[Tensor, Tensor]:
-        if not (self.args.anchor_futures and "flow" in self.ema):
+        if self.futures_are_logged or not self.args.anchor_futures:
             return super().worth(batch, noise, n, x1)
         anchors, excess = walls.anchored(x1, batch.next_observation)
         reward, q = super().worth(batch, noise, n, anchors)
