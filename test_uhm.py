@@ -1105,22 +1105,45 @@ def test_replayed_graph_equals_eager_bit_for_bit(algo, capsys):
     assert metrics == eager_metrics and same_weights(replayed, eager)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a capture that fails")
+def test_every_update_up_to_the_capture_is_on_the_graphs_stream():
+    """Autograd remembers a weight's first stream, and one on the default stream ends a capture."""
+    active, seen = [], []
+
+    @contextlib.contextmanager
+    def on(stream):
+        active.append(stream)
+        yield
+        active.pop()
+
+    with (
+        stand_in_for_cuda(),
+        mock.patch.multiple(torch.cuda, Stream=object, stream=on),
+        mock.patch.object(torch, "compile"),
+    ):
+        results = uhm.updates(lambda _: seen.append(tuple(active)), None, True, True)
+        assert len(list(itertools.islice(results, 6))) == 6 and not active
+    assert len(seen) == 5 and len(set(seen)) == 1 and len(seen[0]) == 1
+
+
 def test_failed_speed_ups_fall_back_with_one_line_each(capsys):
     def broken(*_):
         torch.rand(1)
         raise RuntimeError("no C++ compiler\nand a long story")
 
     dataset = Dataset(episodes())
-    with mock.patch.object(torch, "compile", return_value=broken):
-        agent, _ = run_for(dataset, 3, compile=True, capture=True)
+    with (
+        stand_in_for_cuda(),
+        mock.patch.object(torch.cuda, "graph", side_effect=RuntimeError),
+        mock.patch.object(torch, "compile", return_value=broken),
+    ):
+        agent, _ = run_for(dataset, 5, compile=True, capture=True)
     first, second = capsys.readouterr().err.splitlines()
     assert (
         "without compilation" in first
         and "no C++ compiler" in first
         and "without a CUDA graph" in second
     )
-    assert same_weights(agent, run_for(dataset, 3)[0])
+    assert same_weights(agent, run_for(dataset, 5)[0])
 
 
 @slow

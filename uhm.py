@@ -3,8 +3,9 @@
     python uhm.py --env-id puzzle-3x3-play
 
 Chung, Lee and Oh, "Offline Reinforcement Learning with Universal Horizon Models", ICML 2026,
-arXiv 2605.15603. A flow m(x | s, a, n) jumps to where the policy will be n steps after (s, a), and
-the critic backs up from there. One update, on rows (s, a, r, s', a'):
+arXiv 2605.15603. The paper runs from "method begins" to "method ends", to paste anywhere, and the
+rest is our trainer. A flow m(x | s, a, n) jumps to where the policy will be n steps after (s, a),
+and the critic backs up from there. One update, on rows (s, a, r, s', a'):
 
     1. n = min(Geom(1 - λγ), k_max), x0 ~ N(0, I)          λ rises from 0 to λ_f during training
     2. ã = a' with probability β, else π(s')               π is the EMA of the actor μ, plus noise
@@ -14,8 +15,6 @@ the critic backs up from there. One update, on rows (s, a, r, s', a'):
     6. reward  (R(s, a) - r)²
     7. actor   α ‖μ(s) - a‖² - Q(s, μ(s))
     8. one Adam step on the sum, then the EMA
-
-From "method begins" to "method ends" is the paper, to paste anywhere. The rest is our trainer.
 """
 
 import contextlib
@@ -32,7 +31,6 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from dataclasses import field, fields
-from functools import partial
 from hashlib import sha256
 from importlib.metadata import distributions
 from pathlib import Path
@@ -472,9 +470,7 @@ def Args(env_id: str | None = None, **given: Any) -> Settings:
     """The settings for an environment and a preset, with whatever is given on top."""
     given = plain({name: value for name, value in given.items() if value is not None})
     if unknown(given) or given.get("preset") == "chunked" or "-100m" in (env_id or ""):
-        return extras(unknown(given) or "--preset chunked, or a set in shards,").Args(
-            env_id, **given
-        )
+        return extras(unknown(given) or "--preset chunked, or a -100m set,").Args(env_id, **given)
     suffix = r"(?:-singletask)?(?:-task([1-5]))?(?:-v0)?(?:\.npz)?$"
     name, task, _ = re.split(suffix, env_id or "", maxsplit=1)
     name = name if re.match(OGBENCH, name) else ""
@@ -723,8 +719,8 @@ class Agent(UHM):
         self.seen = nn.Buffer(torch.zeros(2, len(self.rounded) + 1))  # See `prepare`.
         self.has_payoffs = self.args.flow_output == "chances"
         kind = extras("--flow-output chances").ChanceFlow if self.has_payoffs else OffsetFlow
-        flow = Flow if self.args.flow_output == "velocity" else partial(kind, units=self.units)
-        super().build(actor, partial(ScaledCritic, units=self.units), flow)
+        flow = Flow if self.args.flow_output == "velocity" else lambda x: kind(x, self.units)
+        super().build(actor, lambda x: ScaledCritic(x, self.units), flow)
         if self.args.waves:
             extras("--waves").add_waves(self)
 
@@ -947,21 +943,25 @@ class Run(contextlib.ExitStack):
 # ----- Speed, evaluation and the loop -------------------------------------------------------------
 def updates(update: Callable[..., Any], losses: Any, compile: bool, capture: bool) -> Iterator[Any]:
     """The results of update(losses), for ever. A speed-up that fails is left out."""
+    stream = torch.cuda.Stream() if capture else None
+
+    def warm_up(losses: Any) -> Any:  # Lazy set-up, autograd's too, must be on the graph's stream.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            metrics = update(losses)
+        torch.cuda.synchronize()
+        return metrics
+
     if compile:
         with attempt("compilation"):
             torch.compiler.reset()  # Each agent needs its own graph, and torch allows only eight.
             compiled = torch.compile(losses, fullgraph=True, dynamic=False)
-            yield update(compiled)
+            yield warm_up(compiled) if capture else update(compiled)
             losses = compiled
     if capture:  # Small networks spend their time on launching kernels, which a graph spares them.
+        yield from map(warm_up, [losses] * 3)
         with attempt("a CUDA graph"):
-            stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-            for _ in range(3):  # Lazy set-up must be over, on the same stream, before the capture.
-                torch.cuda.synchronize()
-                with torch.cuda.stream(stream):
-                    metrics = update(losses)
-                torch.cuda.synchronize()
-                yield metrics
+            graph = torch.cuda.CUDAGraph()
             with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
                 metrics = update(losses)  # This only records. Each replay refills the metrics.
             while True:
