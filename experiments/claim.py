@@ -35,7 +35,7 @@ class Trial(NamedTuple):
 
 TRIALS = {
     "pointmaze-medium-navigate": Trial((1, 2, 3, 4, 5), 1000, 6000, 3000, (0.004, 0.012)),
-    "antmaze-medium-explore": Trial((1,), 1000, 25_000, 12_000, (0.003, 0.015)),
+    "antmaze-medium-explore": Trial((1,), 1000, 24_000, 7000, (0.003, 0.015)),
     "cube-single-noisy": Trial((2,), 150, 4000, 2500, (0.03, 0.1)),
     "puzzle-3x3-play": Trial((4,), 1000, 40_000, 20_000, (0.05, 0.1)),
 }
@@ -51,8 +51,21 @@ def trained(folder: Path, members: list[dict[str, Any]], **shared: Any) -> list[
     return [tables.read_runs(path)[0][0] for path in folders]
 
 
+def cells_left(run: tables.Run, episodes: int = 20) -> float:
+    """How far from a maze's goal the agent ends, along the way. Short runs may all fail alike."""
+    agent, counts = uhm.load(run.config["run_dir"]), []
+    with uhm.make_env(run.config["env_id"], run.config["task"]) as env:
+        for episode in range(episodes):
+            uhm.play(agent, env, episode)
+            maze = env.unwrapped
+            _, distances = maze.get_oracle_subgoal(maze.get_xy(), maze.cur_goal_xy)
+            cell = distances[maze.xy_to_ij(maze.get_xy())]
+            counts.append(cell if cell >= 0 else distances.max())  # A wall's cell holds -1.
+    return fmean(counts)
+
+
 def best_point(runs: list[tables.Run]) -> dict[str, float]:
-    """The α and EMA rate with the most success. The return, then the grid's order, breaks a tie."""
+    """The α and EMA rate with the most success. The return, then a maze's way, breaks a tie."""
     points: dict[tuple[float, float], list[tables.Run]] = {}
     for run in runs:
         points.setdefault((run.config["alpha"], run.config["ema_rate"]), []).append(run)
@@ -61,7 +74,12 @@ def best_point(runs: list[tables.Run]) -> dict[str, float]:
         for point, own in points.items()
     }
     print("success and return at each (alpha, rate):", merits, flush=True)
-    alpha, rate = max(merits, key=merits.__getitem__)
+    best = [point for point in merits if merits[point] == max(merits.values())]
+    if len(best) > 1 and "maze" in runs[0].config["env_id"]:
+        left = {point: fmean(map(cells_left, points[point])) for point in best}
+        print("cells left at each:", left, flush=True)
+        best.sort(key=left.__getitem__)
+    alpha, rate = best[0]
     return {"alpha": alpha, "ema_rate": rate}
 
 

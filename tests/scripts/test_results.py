@@ -1,5 +1,6 @@
 import csv
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -84,6 +85,23 @@ def test_the_grids_best_point_has_the_most_success_over_tasks_and_then_the_highe
         for score in own
     ]
     assert claim.best_point(runs) == {"alpha": 0.2, "ema_rate": 0.05}
+
+
+def test_a_tie_in_a_maze_goes_to_the_agent_that_ends_nearest_to_the_goal(monkeypatch):
+    maze = {"env_id": "pointmaze-medium-navigate", "task": 1, "ema_rate": 0.05}
+    runs = [made_up_run(name, 0, alpha=alpha) for name, alpha in [("still", 0.1), ("down", 0.2)]]
+    for run in runs:
+        run.config.update(maze)
+        run.result["return"] = -1000
+
+    def pushing(name):
+        push = np.array([[0.0, name == "down"]])
+        return SimpleNamespace(args=SimpleNamespace(seed=0), step=0, plan=lambda _: push)
+
+    monkeypatch.setattr(uhm, "load", pushing)
+    # From (1, 1) the goal (6, 6) is 10 cells away, and a wall stops the push after one.
+    assert [claim.cells_left(run, episodes=1) for run in runs] == [10, 9]
+    assert claim.best_point(runs)["alpha"] == 0.2
 
 
 def test_a_run_that_is_only_drawn_counts_as_unreported(tmp_path):
