@@ -37,7 +37,7 @@ TRIALS = {
     "pointmaze-medium-navigate": Trial((1, 2, 3, 4, 5), 1000, 6000, 3000, (0.004, 0.012)),
     "antmaze-medium-explore": Trial((1,), 1000, 24_000, 7000, (0.003, 0.015)),
     "cube-single-noisy": Trial((2,), 150, 4000, 2500, (0.03, 0.1)),
-    "puzzle-3x3-play": Trial((4,), 1000, 40_000, 15_000, (0.05, 0.1)),
+    "puzzle-3x3-play": Trial((4,), 1000, 40_000, 20_000, (0.05, 0.1)),
 }
 
 
