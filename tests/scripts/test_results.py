@@ -104,6 +104,22 @@ def test_a_tie_in_a_maze_goes_to_the_agent_that_ends_nearest_to_the_goal(monkeyp
     assert claim.best_point(runs)["alpha"] == 0.2
 
 
+def test_the_reported_seeds_take_the_grids_best_point_in_the_grids_precision(monkeypatch, tmp_path):
+    stacks = []
+
+    def trained(_, members, **shared):
+        stacks.append([uhm.Args(**shared, **own) for own in members])
+        grid = [(own["alpha"], own["ema_rate"]) for own in members if "alpha" in own]
+        return [made_up_run("run", 100 * a + rate, alpha=a, ema_rate=rate) for a, rate in grid]
+
+    monkeypatch.setattr(claim, "trained", trained)
+    claim.compare("puzzle-3x3-play", "td", tmp_path, precision="fp32")
+    grid, final = stacks
+    assert len(grid) == 4 and {args.seed for args in grid} == {9}
+    assert [(x.seed, x.alpha, x.ema_rate) for x in final] == [(i, 0.1, 0.25) for i in range(3)]
+    assert {(args.algo, args.precision) for args in grid + final} == {("td", "fp32")}
+
+
 def test_a_run_that_is_only_drawn_counts_as_unreported(tmp_path):
     page = "<!-- table: uhm-* td-1 -->\n<!-- end -->\n<!-- all.png: * -->\n<!-- end -->"
     assert publish.unreported(page, RUNS) == ["ghm-1"]
