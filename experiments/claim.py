@@ -83,9 +83,9 @@ def best_point(runs: list[tables.Run]) -> dict[str, float]:
     return {"alpha": alpha, "ema_rate": rate}
 
 
-def compare(name: str, algo: str, out: Path, **machine: str | None) -> None:
+def compare(name: str, algo: str, out: Path, device: str | None = None) -> None:
     trial, folder = TRIALS[name], out / name / algo
-    shared = {"env_id": name, "algo": algo, "dataset_episodes": trial.episodes, **machine}
+    shared = {"env_id": name, "algo": algo, "dataset_episodes": trial.episodes, "device": device}
     grid = itertools.product(trial.tasks, trial.alphas, RATES)
     members = [{"task": task, "alpha": alpha, "ema_rate": rate} for task, alpha, rate in grid]
     short = {"total_steps": trial.tuning_updates, "eval_episodes": 20 // len(trial.tasks)}
@@ -104,12 +104,10 @@ def main() -> None:
     parser.add_argument("--algos", nargs="+", choices=publish.ALGOS, default=publish.ALGOS)
     parser.add_argument("--out", type=Path, default=Path("runs/claim"))
     parser.add_argument("--device", help="default: cuda if there is one")
-    parser.add_argument("--precision", choices=["fp32", "bf16"], help="default: bf16 if native")
     options = parser.parse_args()
-    machine = {"device": options.device, "precision": options.precision}
     try:
         for algo in options.algos:
-            compare(options.env, algo, options.out, **machine)
+            compare(options.env, algo, options.out, options.device)
     except (uhm.InputError, OSError) as error:
         sys.exit(f"error: {error}")
 

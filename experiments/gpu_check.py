@@ -89,8 +89,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Check and time the CUDA paths.")
     parser.add_argument("--out", type=Path, default=Path("gpu-report.md"))
     out = parser.parse_args().out
-    tests = ["-m", "pytest", "-q", "--tb=short", "--show-capture=stderr", "test_uhm.py"]
-    tests += ["tests/runs/test_together.py"]
+    tests = ["-m", "pytest", "-q", "--tb=short", "--show-capture=stderr", "-m", ""]
+    tests += ["tests/method/test_speed_ups.py", "tests/runs/test_together.py"]
     timing = ["experiments/speed.py", "--algos", "uhm"]
     call = "from experiments import gpu_check; gpu_check.{}()".format
     if HAS_GPU:  # Each algorithm compiles for a minute, so they go side by side.

@@ -20,6 +20,7 @@ if __name__ == "__main__":
 import uhm
 from uhm_extras.agents import given, make_agent
 from uhm_extras.reports.pictures import new_figure
+from uhm_extras.settings import GIVEN
 
 PLAN = [
     "#########",
@@ -77,7 +78,7 @@ def places(count: int, rng: np.random.Generator) -> np.ndarray:
     return cells[rng.integers(len(cells), size=count)] + rng.uniform(-0.5, 0.5, (count, 2))
 
 
-def random_walks(seed: int) -> uhm.Dataset:
+def random_walks(seed: int) -> uhm.AugmentedDataset:
     rng, steps = np.random.default_rng(seed), []
     s, numbers = places(1000, rng), np.arange(1000)
     for t in range(60):
@@ -102,7 +103,7 @@ def learn(seed: int, s: np.ndarray, **settings: Any) -> tuple[np.ndarray, list[f
     dataset, policy = random_walks(seed), shortest_way(waypoints())
     settings = {"ema_rate": RATES[settings["algo"]], "total_steps": UPDATES} | settings
     settings |= {"gamma": GAMMA, "width": 64, "flow_steps": 2, "learning_rate": 3e-3}
-    args = uhm.Args(policy=given.FUNCTION, beta=0, device="cpu", precision="fp32", **settings)
+    args = uhm.Args(policy=GIVEN, beta=0, device="cpu", **settings)
     torch.manual_seed(seed)
     agent, truth, errors = make_agent(args, dataset.units), true_values(policy, s), []
     given.follow(agent, policy)

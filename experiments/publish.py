@@ -28,6 +28,7 @@ if __name__ == "__main__":
 
 import uhm  # noqa: E402
 from uhm_extras.reports import pictures, tables  # noqa: E402
+from uhm_extras.runs import stored  # noqa: E402
 
 RESULTS, PAGE = ROOT / "experiments" / "results", ROOT / "docs" / "results.md"
 SCORES = RESULTS / "scores.csv"
@@ -59,7 +60,10 @@ def score_row(run: tables.Run, name: str, together: int = 1) -> dict[str, str]:
     row = {"name": name, "environment": config["env_id"], "task": config["task"]}
     row |= {"method": tables.variant_label(config), "seed": config["seed"]}
     row |= {"score": f"{run.score:.2f}", "episodes": config["eval_episodes"]}
-    row |= {"data": tables.data_label(config), "precision": config["precision"]}
+    row |= {
+        "data": tables.data_label(config),
+        "precision": "fp32" if config["device"] == "cpu" else "tf32",
+    }
     row["hardware"] = config.get("hardware", "")
     return row | {"seconds": f"{run.result['training_seconds'] / together:.0f}"}
 
@@ -83,8 +87,8 @@ def export_agent(run: Path, path: Path) -> None:
 
     Once the step size has decayed, the EMA networks are the online ones, and are stored as those.
     """
-    saved = uhm.read_checkpoint(run)
-    saved["args"] |= {"run_dir": None, "dataset": None, "dataset_dir": uhm.Settings.dataset_dir}
+    saved = stored.read(run)
+    saved["args"] = stored.settings_of(saved).deciding()
     weights = saved["weights"]
     for name, tensor in weights.items():
         if torch.allclose(tensor, online := weights[name.removeprefix("ema.")], rtol=0, atol=1e-5):

@@ -18,7 +18,7 @@ if __name__ == "__main__":
 
 import uhm
 from uhm_extras.data import formats
-from uhm_extras.settings import completed
+from uhm_extras.settings import all_settings
 
 BITS = 2 ** np.arange(9)  # A board's number has one bit for each button.
 
@@ -71,7 +71,9 @@ def main() -> None:
     print("| presses left | " + " | ".join(map(str, range(10))) + " |\n" + "|---" * 11 + "|")
     for agent, means in zip(agents, values, strict=True):
         cells = [f"{means[count]:z.0f}" if count in means else "" for count in range(10)]
-        label = f"{completed(agent.args).algo}, `{agent.args.preset}`, {int(agent.step):,} updates"
+        label = (
+            f"{all_settings(agent.args).algo}, `{agent.args.preset}`, {int(agent.step):,} updates"
+        )
         print("| " + " | ".join([label, *cells]) + " |")
 
 

@@ -2,7 +2,7 @@
 
 python experiments/speed.py --preset paper [--device cuda] [--threads 1] [--algos uhm td]
 python experiments/speed.py --preset cpu --algos uhm --together 5
-python experiments/speed.py --preset cpu --algos uhm --precision fp32 --peer    (needs d3rlpy)
+python experiments/speed.py --preset cpu --algos uhm --peer    (needs d3rlpy)
 python experiments/speed.py --scale
 """
 
@@ -16,6 +16,7 @@ import time
 import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +31,7 @@ from uhm_extras.agents import make_agent
 from uhm_extras.data import formats
 from uhm_extras.optional import optional
 from uhm_extras.reports import tables
-from uhm_extras.runs import together
+from uhm_extras.runs import stack
 
 Call = Callable[[], Any]
 
@@ -49,29 +50,23 @@ def synthetic_arrays(rows: int) -> dict[str, np.ndarray]:
 class Way(NamedTuple):
     """One path through the trainer's update."""
 
-    precision: Any
     compile: bool = False
     capture: bool = False
     members: int = 1
 
     def __str__(self) -> str:
-        parts = [f"{'compiled' if self.compile else 'eager'} {self.precision}"]
+        parts = ["compiled" if self.compile else "eager"]
         parts += ["CUDA graph"] * self.capture
         return ", ".join(parts + [f"each of {self.members} together"] * (self.members > 1))
 
 
-def updater(args: uhm.Settings, dataset: uhm.Dataset, way: Way) -> Call:
+def updater(args: uhm.Settings, dataset: uhm.AugmentedDataset, way: Way) -> Call:
     """The trainer's own update, past its compilation and capture."""
-    args = uhm.Args(**vars(args) | {"precision": way.precision})
     agent, *others = [make_agent(args, dataset.units) for _ in range(way.members)]
-
-    def update(losses: Any) -> Any:
-        return agent.update(dataset.sample(agent), losses)
-
-    results = uhm.updates(update, agent.losses, way.compile, way.capture)
+    results = uhm.updates(agent, dataset, way.compile, way.capture)
     if others:
-        stack = together.Stack(members=[agent, *others])
-        results = stack.updates([dataset] * way.members, way.compile, way.capture)
+        team = stack.Stack([agent, *others], [dataset] * way.members)
+        results = team.updates(way.compile, way.capture)
     for _ in range(5):
         next(results)
     return functools.partial(next, results)
@@ -98,7 +93,7 @@ def seconds_per_call(calls: dict[Any, Call], device: str, seconds: float) -> dic
 class Products(TorchDispatchMode):
     """Records an update's matrix products. Replayed alone, they are the limit of its speed."""
 
-    def __init__(self, args: uhm.Settings, dataset: uhm.Dataset):
+    def __init__(self, args: uhm.Settings, dataset: uhm.AugmentedDataset):
         super().__init__()
         self.pairs: list[tuple[torch.Tensor, ...]] = []
         agent = make_agent(args, dataset.units)
@@ -111,12 +106,14 @@ class Products(TorchDispatchMode):
             self.pairs.append(tuple(factor.detach() for factor in args[-2:]))
         return op(*args, **kwargs or {})
 
-    def replayer(self, capture: bool) -> Call:
-        def replay(_: None) -> None:
-            for pair in self.pairs:
-                torch.mm(*pair)
+    def update(self, *_: object) -> dict:
+        for pair in self.pairs:
+            torch.mm(*pair)
+        return {}
 
-        results = uhm.updates(replay, None, compile=False, capture=capture)
+    def replayer(self, capture: bool) -> Call:
+        agent = SimpleNamespace(update=self.update, losses=None)
+        results = uhm.updates(agent, SimpleNamespace(sample=id), compile=False, capture=capture)
         for _ in range(5):  # past the capture
             next(results)
         return functools.partial(next, results)
@@ -146,12 +143,10 @@ def hardware(device: str) -> str:
 
 def compare_paths(options: argparse.Namespace) -> None:
     # The puzzle's name gives the settings of an OGBench run. No simulator is made.
-    chosen = {name: getattr(options, name) for name in ("device", "preset", "precision")}
-    args = uhm.Args("puzzle-3x3-play", **chosen)
-    device, precision, compile = args.device, args.precision, not options.no_compile
+    args = uhm.Args("puzzle-3x3-play", device=options.device, preset=options.preset)
+    device, compile = args.device, not options.no_compile
     on_gpu = device != "cpu"
-    ways = [Way(precision), Way(precision, False, on_gpu), Way(precision, compile, on_gpu)]
-    ways.append(Way(precision, compile, on_gpu, members=options.together))
+    ways = [Way(), Way(False, on_gpu), Way(compile, on_gpu), Way(compile, on_gpu, options.together)]
     dataset = uhm.Dataset(synthetic_arrays(100_000)).to(device)
     print(f"{args.preset} preset, {hardware(device)}, torch {torch.__version__}\n")
     columns = ["algo", "path", "GFLOP", "ms an update", "share of the limit"]
@@ -189,7 +184,7 @@ def compare_sizes(options: argparse.Namespace) -> None:
             tracemalloc.stop()
         kept = sum(value.nbytes for value in dataset.buffers())
         loading[count] = [f"{seconds:.1f}", f"{kept / 1e6:.0f}", f"{peak / kept:.2f}"]
-        way = Way(args.precision, capture=args.device != "cpu")
+        way = Way(capture=args.device != "cpu")
         updates[count] = updater(args, dataset.to(args.device), way)
     rows = [["rows", "ms an update", "s to load", "MB kept", "peak while loading / kept"]]
     for count, seconds in seconds_per_call(updates, args.device, options.seconds).items():
@@ -202,7 +197,6 @@ def main(words: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
     parser.add_argument("--preset", choices=["paper", "cpu"], default="paper")
     parser.add_argument("--device", help="default: cuda if there is one")
-    parser.add_argument("--precision", choices=["fp32", "bf16"], help="default: as in training")
     parser.add_argument("--peer", action="store_true", help="also time d3rlpy's ReBRAC")
     parser.add_argument("--algos", nargs="+", choices=algos, default=algos)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
@@ -212,9 +206,9 @@ def main(words: list[str]) -> None:
     parser.add_argument("--scale", action="store_true", help="compare dataset sizes, not paths")
     parser.add_argument("--rows", type=int, nargs="+", default=[10**6, 10**7], help="for --scale")
     options = parser.parse_args(words)
-    torch.set_num_threads(options.threads)
     try:
-        (compare_sizes if options.scale else compare_paths)(options)
+        with uhm.isolated(uhm.Args(device=options.device, threads=options.threads)):  # as in a run
+            (compare_sizes if options.scale else compare_paths)(options)
     except uhm.InputError as error:
         sys.exit(f"error: {error}")
 

@@ -21,8 +21,11 @@ if __name__ == "__main__":
 
 import uhm
 from uhm import Batch, Noise, augment
-from uhm_extras.agents.baselines import ModelFree
-from uhm_extras.runs.together import Stack
+from uhm_extras.agents.baselines import NO_MODEL
+from uhm_extras.agents.extended import Extended
+from uhm_extras.data import sources
+from uhm_extras.runs.stack import Stack
+from uhm_extras.settings import all_settings
 
 MAZE, TASKS = "pointmaze-medium-navigate", range(1, 6)
 LOW, HIGH, GRAIN = -3.0, 23.0, 0.05  # of the grid of places, which covers the maze
@@ -45,19 +48,25 @@ class Walls:
         return places + self.pushes[cells[:, 0], cells[:, 1]]
 
 
-class Simulated(ModelFree):
+class Simulated(Extended):
     """The future is n - 1 true steps from s'."""
 
-    futures_are_logged = False
+    has_model = False
 
     def __init__(self, args: uhm.Settings, units: uhm.Units, walls: Walls, goal: Any):
         super().__init__(args, units)
         self.walls, self.goal = walls, nn.Buffer(torch.tensor(goal, dtype=torch.float32))
 
+    def aids(self, settings: Any, units: uhm.Units) -> uhm.Row:
+        return super().aids(settings, units) | NO_MODEL
+
     def future(self, batch: Batch, noise: Noise, n: Tensor) -> Tensor:
         observation, has_ended = batch.next_observation, batch.terminal > 0
         for k in range(1, self.final_k_max):
-            action = self.mix(batch, noise) if k == 1 else self.policy(observation, noise.action[0])
+            action = self.policy(observation, noise.action[0])
+            if k == 1:
+                use_data = noise.coin[:, None] < self.settings.beta
+                action = torch.where(use_data, batch.next_action, action)
             place = self.observations.centre + self.observations.scale * observation
             place, moves = self.walls.move(place, action), (n > k) & ~has_ended
             observation = torch.where(moves[:, None], self.observations(place), observation)
@@ -81,10 +90,10 @@ def main() -> None:
         env.reset(seed=0)
         for seed in options.seeds:
             args = uhm.Args(MAZE, task=task, seed=seed, device="cpu", **shared)
-            datasets.append(uhm.read_ogbench(uhm.ogbench_file(args), args, env))
+            datasets.append(sources.read(all_settings(args), None, env, None))
             torch.manual_seed(seed)
             agents.append(Simulated(args, datasets[-1].units, walls, env.unwrapped.cur_goal_xy))
-    updates = Stack(list(agents)).updates(datasets, compile=False, capture=False)
+    updates = Stack(list(agents), datasets).updates(compile=False, capture=False)
     for _ in range(options.updates):
         next(updates)
     scores = [uhm.evaluate(x, envs[x.args.task or 1], 10)["success"] for x in agents]

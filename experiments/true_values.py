@@ -17,7 +17,8 @@ if __name__ == "__main__":
 import uhm
 from experiments.worlds import FIELDS, Field
 from uhm_extras.agents import make_agent
-from uhm_extras.runs.together import Stack
+from uhm_extras.runs import requests
+from uhm_extras.runs.stack import Stack
 
 SIZE = ["--total-steps", "4000", "--width", "64"]
 
@@ -60,14 +61,14 @@ def main() -> None:
     parser.add_argument("flags", nargs="*")
     options = parser.parse_args()
     args, runs = (
-        uhm.parse(SIZE + options.flags),
+        requests.parse(SIZE + options.flags),
         list(itertools.product(options.worlds, options.seeds)),
     )
     logs = [FIELDS[world].log(seed) for world, seed in runs]
     datasets = [uhm.Dataset(log).to(args.device) for log in logs]
     torch.manual_seed(0)
     agents = [make_agent(args, dataset.units) for dataset in datasets]
-    updates = Stack(agents).updates(datasets, compile=len(runs) > 5, capture=False)
+    updates = Stack(agents, datasets).updates(compile=len(runs) > 5, capture=False)
     for _ in range(args.total_steps):
         next(updates)
     for (world, seed), agent, log in zip(runs, agents, logs, strict=True):

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import uhm
-from helpers import documented_code
-from test_uhm import SMALL, chain_arrays, check_chain_values, distance_from_the_chain, method_block
+from helpers import SMALL, chain_arrays, distance_from_the_chain, documented_code, method_block
+from test_uhm import check_chain_values
 
 pytestmark = pytest.mark.slow
 STARTS = np.array([[-0.5], [0.0], [0.5]], np.float32)

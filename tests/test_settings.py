@@ -3,7 +3,7 @@ import math
 import os
 import re
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from unittest import mock
 
@@ -12,15 +12,10 @@ import pytest
 import torch
 
 import uhm
-from test_uhm import (
-    ROOT,
-    TINY,
-    episodes,
-    make_agent,
-    slow,
-)
+from helpers import ROOT, TINY, episodes, make_agent, slow
 from uhm import Args, Dataset, InputError
-from uhm_extras.settings import OGBENCH
+from uhm_extras import agents
+from uhm_extras.runs import requests
 
 
 @pytest.mark.parametrize(
@@ -58,18 +53,21 @@ def test_explicit_settings_beat_presets_even_at_zero():
         ({"env_id": "scene-play-singletask-task1-v0", "task": 2}, "contradicts"),
         ({"env_id": "puzzle-3x3-ply", "task": 2}, "nearest are puzzle-3x3-play"),
         ({"env_id": None}, "give --env-id"),
-        ({"task": 0}, "--task is 0, and must be one of"),
-        ({"gamma": 1}, "--gamma is .*, and must be"),
-        ({"beta": math.nan}, "--beta is .*, and must be"),
-        ({"tail_mass": 0}, "--tail-mass is .*, and must be"),
-        ({"total_steps": 1e3}, "--total-steps is 1000.0, and must be of type int"),
-        ({"log_every": 0}, "--log-every is 0, .* from 1 to"),
-        ({"gamma": "0.9"}, "--gamma is '0.9', and must be of type float"),
-        ({"chunk": 0}, "--chunk is 0, .* from 1 to"),
+        ({"task": 0}, r"task is 0, and must be of type .*\[1, 2, 3, 4, 5"),
+        ({"gamma": 1}, "gamma must be from 0 to 0.999999"),
+        ({"beta": math.nan}, "beta must be from 0 to 1"),
+        ({"tail_mass": 0}, "tail_mass must be from 1e-30 to 1"),
+        ({"total_steps": 1e3}, "total_steps is 1000.0, and must be of type .*int"),
+        ({"log_every": 0}, "log_every must be from 1 to"),
+        ({"gamma": "0.9"}, "gamma is '0.9', and must be of type .*float"),
+        ({"terminal_flag": "False"}, "terminal_flag is 'False', and must be of type .*bool"),
+        ({"clip_values": "no"}, "clip_values is 'no', and must be of type .*bool"),
+        ({"preset": "fast"}, "preset is 'fast', and must be of type .*'chunked'"),
+        ({"chunk": 0}, "chunk must be at least 1"),
         ({"env_id": "Pendulum-v1", "dataset": "a.npz", "task": 2}, "--task needs an OGBench"),
         ({"dataset": "mine.npz", "reward": "dense"}, "--reward relabels OGBench's data"),
-        ({"algo": "UHM"}, "--algo is 'UHM', and must be one of"),
-        ({"device": "cuda:99"}, "--device must be one of"),
+        ({"algo": "UHM"}, "algo is 'UHM', and must be of type .*'uhm'"),
+        ({"device": "cuda:99"}, "no device cuda:99"),
         ({"lambda_final": 0.99999999}, "from 0 to 0.999999"),
         ({"gama": 0.9}, "no setting gama; the nearest is gamma"),
     ],
@@ -89,7 +87,8 @@ def test_default_tasks_are_ogbenchs():
 
     uhm.make_env("pointmaze-medium-navigate")
     assert all(
-        name.rsplit("-", 1)[0] + "-singletask-task5-v0" in gymnasium.registry for name in OGBENCH
+        name.rsplit("-", 1)[0] + "-singletask-task5-v0" in gymnasium.registry
+        for name in uhm.ENVIRONMENTS
     )
     for name in [
         "antsoccer-arena-navigate",
@@ -110,21 +109,53 @@ def test_only_ogbench_is_oversampled_by_default():
 def test_the_command_line_and_python_give_the_same_settings(preset):
     for env_id in ["puzzle-3x3-play-singletask-task2-v0", "humanoidmaze-giant-stitch", "Ant-v5"]:
         words = ["--env-id", env_id, "--preset", preset]
-        assert uhm.parse(words) == Args(env_id, preset=preset)
-        given = uhm.parse([*words, "--gamma", "0.99", "--algo", "td", "--no-terminal-flag"])
+        assert requests.parse(words) == requests.Args(env_id, preset=preset)
+        assert requests.parse(words).deciding() == Args(env_id, preset=preset).deciding()
+        given = requests.parse([*words, "--gamma", "0.99", "--algo", "td", "--no-terminal-flag"])
         assert given == Args(env_id, preset=preset, gamma=0.99, algo="td", terminal_flag=False)
 
 
-def test_a_lone_copy_gives_each_name_the_checkouts_settings_or_refuses_it(monkeypatch):
-    requests = list(itertools.product(OGBENCH, ["cpu", "paper"]))
-    expected = {request: Args(request[0], preset=request[1]) for request in requests}
+def test_a_lone_copy_gives_every_set_the_checkouts_settings(monkeypatch):
+    pairs = list(itertools.product(uhm.ENVIRONMENTS, ["cpu", "paper"]))
+    expected = {pair: requests.Args(pair[0], preset=pair[1]).deciding() for pair in pairs}
     monkeypatch.setitem(sys.modules, "uhm_extras", None)
-    for name, preset in requests:
-        if not re.match("cube-single|puzzle-3x3", name):
-            with pytest.raises(InputError, match=f"{name} needs uhm_extras"):
-                Args(name, preset=preset)
-        else:
-            assert Args(name, preset=preset) == expected[name, preset]
+    assert len(pairs) == 2 * 47
+    assert {pair: Args(pair[0], preset=pair[1]).deciding() for pair in pairs} == expected
+    with pytest.raises(InputError, match="the nearest of OGBench's sets is puzzle-3x3-play"):
+        Args("puzle-3x3-play")
+
+
+def test_a_misspelt_set_never_takes_the_defaults_for_own_data():
+    with pytest.raises(InputError, match="nearest are puzzle-3x3-play"):
+        Args("puzle-3x3-play")
+
+
+def test_a_new_row_without_a_task_gets_the_first(monkeypatch):
+    monkeypatch.setitem(uhm.ENVIRONMENTS, "cube-octuple-play", {"alpha": 0.2})
+    args = Args("cube-octuple-play")
+    assert (args.task, args.alpha, args.width) == (1, 0.2, 160)
+
+
+def test_every_number_has_limits():
+    numbers = {
+        x.name for x in fields(uhm.Settings) if x.init and x.type in (int, float, int | None)
+    }
+    assert numbers == set(" ".join(uhm.LIMITS).split())
+
+
+def test_only_flags_count_as_typed():
+    given, rest = uhm.parse(["--run-dir", "alpha", "--no-compile", "--seed=0"], Args("scene-play"))
+    assert (given, rest) == ({"run_dir": "alpha", "compile": False, "seed": 0}, [])
+
+
+def test_editing_an_agents_settings_changes_nothing_that_it_runs_or_saves():
+    args = Args(**TINY, gamma=0.9)
+    agent = agents.make_agent(args, Dataset(episodes()).units)
+    for edited in args, agent.args:
+        edited.gamma, edited.width = 0.5, 99
+    agent.save("agent.pt")
+    for one in agent, uhm.load("agent.pt"):
+        assert (one.args.gamma, one.settings.gamma, one.args.width) == (0.9, 0.9, 16)
 
 
 def test_another_benchmarks_maze_gets_no_recipe_of_ogbenchs():
@@ -132,12 +163,11 @@ def test_another_benchmarks_maze_gets_no_recipe_of_ogbenchs():
     assert other | {"env_id": None} == none
 
 
-def test_cuda_changes_only_the_device_and_the_precision(monkeypatch):
+def test_cuda_changes_only_the_device(monkeypatch):
     on_a_cpu = Args("cube-single-play", device="cpu")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    assert Args("cube-single-play") == replace(on_a_cpu, device="cuda", precision="bf16")
+    monkeypatch.setattr(torch, "ones", mock.Mock())  # which tries the device
+    assert Args("cube-single-play") == replace(on_a_cpu, device="cuda")
 
 
 def test_on_the_small_puzzle_each_preset_has_its_own_gamma_and_alpha():
@@ -175,7 +205,7 @@ class MySettings(uhm.Settings):
 
 def test_settings_of_ones_own_are_kept_and_tell_runs_apart():
     def train(temperature, **more):
-        args = MySettings(**vars(Args(**TINY, total_steps=2, **more)), temperature=temperature)
+        args = MySettings(**TINY, total_steps=2, **more, temperature=temperature)
         args.notes = Path("a")
         return uhm.train(args, episodes()).args
 
@@ -189,8 +219,8 @@ def test_settings_of_ones_own_are_kept_and_tell_runs_apart():
 def test_a_flag_of_the_extras_counts_also_when_it_is_assigned():
     args = Args(**TINY, total_steps=1)
     args.algo = "td"
-    assert "flow" not in uhm.train(args, episodes()).ema
-    with pytest.raises(InputError, match="need the class TD, not Agent: use .*make_agent"):
+    assert uhm.train(args, episodes()).parts == ["TD"]
+    with pytest.raises(InputError, match="need uhm_extras.agents.make_agent"):
         uhm.Agent(args, Dataset(episodes()).units)
 
 

@@ -9,20 +9,21 @@ import math
 import torch
 from torch import Tensor
 
-from uhm import Dataset, require
+from uhm import AugmentedDataset, require
 from uhm_extras.data.columns import warn
-from uhm_extras.data.linking import view_of
+from uhm_extras.data.linking import Episodes, with_ends
+from uhm_extras.data.units import layout_of, make_units
 
 
-def chunked(dataset: Dataset, length: int, gamma: float) -> Dataset:
+def chunked(dataset: AugmentedDataset, length: int, gamma: float) -> Episodes:
     """The data for an agent with `chunk=length`. γ is the discount of a single step.
 
     A terminal state absorbs, and a chunk that a timeout cuts is no row.
     """
-    if dataset.units.layout.get("chunk", 1) == length:
-        return dataset
-    require("chunk" not in dataset.units.layout, "the data is in chunks of another length already")
-    data = view_of(dataset)
+    data, layout = with_ends(dataset), layout_of(dataset.units)
+    if layout.chunk == length:
+        return data
+    require(layout.chunk == 1, "the data is in chunks of another length already")
     rows, recorded = torch.arange(len(data.states)), torch.arange(len(data.ends))
     last_rows = data.ends.nonzero()[:, 0]
     longest = int(last_rows.diff(prepend=torch.tensor([-1])).max())
@@ -43,14 +44,13 @@ def chunked(dataset: Dataset, length: int, gamma: float) -> Dataset:
     actions[recorded] = data.actions[action_rows(data, length, generator)].flatten(1)
     actions[~is_whole] = math.nan
 
-    linked = [x.numpy() for x in (data.states, successors, actions, rewards, data.ends)]
-    chunks, units = Dataset(linked, linked=True, scale_floor=data.scale_floor), data.units
+    linked = tuple(x.numpy() for x in (data.states, successors, actions, rewards, data.ends))
+    chunks = Episodes(linked, data.scale_floor)
     chunks.summary = data.summary
-    chunks.units = chunks.units._replace(
-        action_centre=units.action_centre.repeat(length),
-        action_scale=units.action_scale.repeat(length),
-        layout=units.layout | {"chunk": length, "gamma": gamma},
-    )
+    values = vars(chunks.units) | vars(layout) | {"chunk": length, "gamma": gamma}
+    values["action_centre"] = data.units.action_centre.repeat(length)
+    values["action_scale"] = data.units.action_scale.repeat(length)
+    chunks.units = make_units(**values)
     ahead = chunks.goal_rows
     for _ in range(math.ceil(10 / length)):  # ten steps, not ten chunks
         ahead = successors[ahead]
@@ -58,7 +58,7 @@ def chunked(dataset: Dataset, length: int, gamma: float) -> Dataset:
     return chunks
 
 
-def would_be_whole(data: Dataset, length: int, generator: torch.Generator) -> Tensor:
+def would_be_whole(data: Episodes, length: int, generator: torch.Generator) -> Tensor:
     """Would each row's chunk have escaped the timeout, had nothing terminated?
 
     Keeping only the terminated ones of those that would not have makes endings look likelier. Where
@@ -80,7 +80,7 @@ def would_be_whole(data: Dataset, length: int, generator: torch.Generator) -> Te
     return (needed <= had) | stops[episode] & (luck * allowed[had] < allowed[needed])
 
 
-def action_rows(data: Dataset, length: int, generator: torch.Generator) -> Tensor:
+def action_rows(data: Episodes, length: int, generator: torch.Generator) -> Tensor:
     """The rows whose actions make up each row's chunk, (N, length).
 
     Past the recording's end they have no effect, and must carry no news of the ending. So each is
@@ -99,7 +99,7 @@ def action_rows(data: Dataset, length: int, generator: torch.Generator) -> Tenso
     return torch.where(past > 0, torch.stack(path, dim=1)[episode].gather(1, past), ahead)
 
 
-def check_kept(data: Dataset, kept: int, length: int) -> None:
+def check_kept(data: Episodes, kept: int, length: int) -> None:
     steps = int((data.successors != torch.arange(len(data.states))).sum())
     require(kept, f"no episode has {length} steps or a terminal state; lower --chunk")
     if kept < steps / 2:

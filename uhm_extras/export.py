@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from uhm import Agent, require, write_whole
-from uhm_extras.agents.queries import undo
+from uhm_extras.data.units import layout_of, undo
 from uhm_extras.optional import optional
 
 
@@ -24,8 +24,7 @@ class Policy(nn.Module):
         super().__init__()
         agent = copy.deepcopy(agent).cpu().requires_grad_(False)
         self.actor, self.observations, self.actions = agent.actor, agent.observations, agent.actions
-        self.chunk = agent.units.layout.get("chunk", 1)
-        origin = agent.units.layout.get("origin")
+        self.chunk, origin = layout_of(agent.units).chunk, layout_of(agent.units).origin
         self.origin = torch.tensor(origin, dtype=torch.float64) if origin else None
         self.critic = agent.critic  # An actor with several heads asks it which to follow.
 
@@ -43,8 +42,9 @@ def export(agent: Agent, path: str | Path) -> None:
     path = Path(path).expanduser()
     require(path.suffix in (".pt2", ".onnx"), f"{path} must end in .pt2 or .onnx")
     require(not getattr(agent.args, "policy", None), "this run valued a policy, and learned none")
-    shapes = agent.units.layout.get("keys", {"observations": [agent.settings.observation_dim]})
-    kind = torch.float64 if "origin" in agent.units.layout else torch.float32
+    layout = layout_of(agent.units)
+    shapes = layout.keys or {"observations": [agent.settings.observation_dim]}
+    kind = torch.float64 if layout.origin else torch.float32
     example = tuple(torch.zeros(2, *shape, dtype=kind) for shape in shapes.values())
     rows = {0: torch.export.Dim("rows")}
     program = torch.export.export(

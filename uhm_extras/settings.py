@@ -1,26 +1,30 @@
-"""The settings that uhm.py lacks, and the chunked preset."""
+"""The settings that uhm.py lacks, the defaults for a user's own data, and the chunked preset."""
 
 import difflib
-import itertools
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import uhm
-from uhm import Row, plain, require, resolve
+from uhm import Row, require
+
+GIVEN = "a function"  # the `policy` setting, where no file is named
 
 
 @dataclass(kw_only=True)
 class Extensions:
+    """What needs an agent of the extras."""
+
     algo: Literal["uhm", "td", "dtd", "mbtd", "ghm"] = "uhm"  # UHM, or a baseline of the paper
     chunk: int = 1  # past the paper: the actor plans this many actions at once
     heads: int = 1  # past the paper: the actor proposes this many, and Q chooses
     hide_joints: bool | None = False  # past the paper: ignore the joints of OGBench's arm
     landmarks: bool | None = False  # past the paper: see OGBench's objects from the gripper
-    anchor_futures: bool = (
-        False  # for 2 or 3 observations: value a future at the nearest real state
-    )
+    anchor_futures: bool = False  # for 2 or 3 observations: value the nearest real state
+    alpha_unit: Literal["return", "effect"] = "return"  # a typical return, or an action's effect
+    waves: bool = False  # with up to 4 observations, actor and critic also see random sines of them
+    clip_futures: bool = False  # keep generated states and their rewards in the data's range
+    clip_values: bool = False  # keep their values within the returns that the rewards allow
     policy: str | Path | None = None  # value this saved agent or .onnx file, and learn no actor
 
 
@@ -42,47 +46,40 @@ class Services:
 
 
 @dataclass(kw_only=True)
-class AllSettings(uhm.Settings, Extensions, Data, Services):
-    """uhm.Settings, with the flags of the extras."""
+class AllSettings(Services, Data, Extensions, uhm.Settings):
+    """Every flag. A set and a preset choose the defaults; these are puzzle-3x3-play's."""
+
+    preset: Literal["cpu", "paper", "chunked"] = "cpu"  # With --env-id, it sets the other defaults.
+    flow_output: Literal["velocity", "offset", "chances"] = "velocity"  # what the flow predicts
+    began_in: int | None = field(default=None, init=False)  # the format of an older run
+    inputs: dict | None = field(default=None, init=False)  # hashes of a parent, policy and parts
+
+    @property
+    def fits_agent(self) -> bool:  # type: ignore[override]
+        is_extended = not vars(Extensions()).items() <= vars(self).items()
+        is_rounded_velocity = self.rounds and self.flow_output == "velocity"
+        return not (is_extended or is_rounded_velocity or self.flow_output == "chances")
+
+    @property
+    def rounds(self) -> bool:
+        """Before format 3, the paper's flow rounded switches too."""
+        return self.round_binary and bool(self.began_in or self.flow_output != "velocity")
+
+    def deciding(self) -> Row:
+        """No path, and no flag at its default: that makes the run that uhm.py makes without it."""
+        values = super().deciding() | {"policy": self.policy and GIVEN}
+        unused = FREE | {name for name in DEFAULTS if values.get(name) == DEFAULTS[name]}
+        return {name: value for name, value in values.items() if name not in unused}
 
 
-DEFAULTS = vars(Extensions()) | vars(Data()) | vars(Services())
+DEFAULTS = vars(Extensions()) | vars(Data()) | vars(Services()) | {"began_in": None, "inputs": None}
 FREE = {"track", "eval_workers"}
-FREE |= {"dataset", "data_source", "as_stated"}  # The data's fingerprint covers these.
+FREE |= {"dataset", "data_source", "as_stated", "init_from"}  # Hashes of their content cover these.
+FREE |= vars(uhm.Settings()).keys() - uhm.Settings().deciding().keys()
 
-FAMILIES = [
-    ("pointmaze- antmaze-", "medium- large- giant- teleport-", "navigate stitch"),
-    ("antmaze-", "medium- large- teleport-", "explore"),
-    ("humanoidmaze-", "medium- large- giant-", "navigate stitch"),
-    ("antsoccer-", "arena- medium-", "navigate stitch"),
-    ("cube-", "single- double- triple- quadruple-", "play noisy"),
-    ("puzzle-", "3x3- 4x4- 4x5- 4x6-", "play noisy"),
-    ("scene", "-", "play noisy"),
-]
-OGBENCH = ["".join(name) for row in FAMILIES for name in itertools.product(*map(str.split, row))]
-
-# OGBench's default task and the paper's λ_f. α and γ are ReBRAC's, or the nearest set's.
-COLUMNS = ("task", "lambda_final", "gamma", "alpha", "reward")
-OTHER_SETS = {
-    "pointmaze": (1, 0.8, 0.995, 0.004, "sparse"),
-    "antmaze-giant": (1, 0.8, 0.995, 0.003, "sparse"),
-    "antmaze": (1, 0.8, 0.99, 0.003, "sparse"),
-    "humanoidmaze-giant": (1, 0.9, 0.995, 0.01, "sparse"),
-    "humanoidmaze": (1, 0.8, 0.995, 0.01, "sparse"),
-    "antsoccer": (4, 0.8, 0.995, 0.01, "sparse"),
-    "scene": (2, 0.8, 0.99, 0.1, "sparse"),
-    "cube-double": (2, 0.8, 0.99, 0.1, "dense"),
-    "cube": (2, 0.9, 0.99, 0.1, "dense"),
-    "puzzle-4x4": (4, 0.8, 0.99, 0.3, "dense"),
-    "puzzle": (2, 0.9, 0.99, 0.3, "dense"),
-}
-CPU_PRESET: list[tuple[str, Row]] = [  # as uhm.CPU_PRESET
-    ("pointmaze", {"waves": True, "anchor_futures": True, "activation": "relu", "width": 64}),
-    ("pointmaze", {"total_steps": 6000, "learning_rate": 2e-3, "lambda_final": 0.9}),
-    ("pointmaze", {"gamma": 0.997, "critics": 1}),
-    ("antmaze", {"total_steps": 30_000, "learning_rate": 3e-3, "activation": "relu"}),
-    ("antmaze", {"gamma": 0.995, "alpha": 0.015}),
-]
+# What the cpu preset changes for data that is not OGBench's. docs/method.md has the reasons.
+OWN_DATA: Row = {"flow_output": "chances", "flow_steps": 8, "goal_fraction": 0.0, "waves": True}
+OWN_DATA |= {"clip_futures": True, "clip_values": True, "alpha_unit": "effect", "alpha": 0.5}
 
 # --preset chunked is the cpu preset with these changes. Each row that fits the name applies.
 ARM = {"hide_joints": True, "goal_fraction": 0.02}
@@ -99,72 +96,54 @@ CHUNKED_PRESET: list[tuple[str, Row]] = [
 ]
 
 
-def Args(env_id: str | None = None, **given: Any) -> AllSettings:
-    """As uhm.Args, for any setting."""
-    for name in given.keys() - AllSettings.__dataclass_fields__.keys():
-        nearest = difflib.get_close_matches(name, AllSettings.__dataclass_fields__, 1, 0)
-        raise uhm.InputError(f"there is no setting {name}; the nearest is {nearest[0]}")
-    if env_id and "-100m" in env_id:
-        name = env_id.replace("-100m", "")
-        require(uhm.Args(name, device="cpu").task, f"{env_id} is not one of OGBench's large sets")
-        env_id, given = name, given | {"shards": True}
-    is_chunked = given.get("preset") == "chunked"
-    own = {name: value for name, value in given.items() if name not in DEFAULTS}
-    values = vars(uhm.Args(env_id, **own | ({"preset": "cpu"} if is_chunked else {})))
-    for start, changes in CHUNKED_PRESET:
-        if is_chunked and re.match(start, values["env_id"] if values["task"] else ""):
-            values |= changes
-    return completed(AllSettings(**values | given))
-
-
-def other_set(values: Row, given: Row) -> AllSettings:
-    """The settings for an OGBench set that uhm.py has no row for, from the preset's `values`."""
-    check_name(name := values["env_id"])
-    row = next(row for start, row in OTHER_SETS.items() if name.startswith(start))
-    values = values | dict(zip(COLUMNS, row, strict=True))
-    for start, changes in CPU_PRESET:
-        if given.get("preset") != "paper" and name.startswith(start):
-            values |= changes
-    return completed(values | given)
-
-
-def completed(args: uhm.Settings | Row) -> AllSettings:
+def all_settings(args: uhm.Settings | Row) -> AllSettings:
     """A checked copy that has every setting. Attributes of a user's own are kept."""
-    values = args if isinstance(args, dict) else vars(args)
     settings = AllSettings()
-    for name, value in values.items():
-        setattr(settings, name, value)
-    resolve(settings)
+    vars(settings).update(args if isinstance(args, dict) else vars(args))
+    uhm.resolve(settings, AllSettings)
+    for name in "chunk", "heads", "time_limit":
+        value = getattr(settings, name)
+        require(value is None or value >= 1, f"{name} must be at least 1")
+    for name in "holdout_episodes", "eval_workers":
+        require(getattr(settings, name) >= 0, f"{name} must be at least 0")
     return settings
 
 
-def not_deciding(settings: AllSettings) -> str:
-    """For uhm.Run. A flag at its default makes the same run as uhm.py does without the flag."""
-    unused = {name for name, default in DEFAULTS.items() if getattr(settings, name) == default}
-    return " ".join(FREE | unused)
-
-
-def deciding(settings: AllSettings) -> Row:
-    free = f"{not_deciding(settings)} {uhm.FREE_SETTINGS}".split()
-    return {name: value for name, value in plain(vars(settings)).items() if name not in free}
+def defaults(env_id: str | None, given: Row) -> Row:
+    """uhm.recipe, for any data and preset."""
+    values = uhm.recipe(env_id, given)
+    name = values["env_id"] if "task" in values else ""
+    if not name and given.get("preset") != "paper":
+        values |= uhm.CPU_PRESET[""] | OWN_DATA
+    for start, changes in CHUNKED_PRESET:
+        if given.get("preset") == "chunked" and name.startswith(start):
+            values |= changes
+    return values
 
 
 def check_source(settings: AllSettings, has_data: bool) -> None:
     """Without data of the user's own, the name must be one of OGBench's."""
     name = settings.env_id or ""
     require(name or has_data, "give --env-id (for example puzzle-3x3-play) or --dataset")
-    require(not name.startswith("visual-"), f"{name} has image observations, not state vectors")
-    require(not name.startswith("powderworld-"), f"{name} has discrete actions, not continuous")
+    check_kind(name)
     if has_data:
-        usual = uhm.Args(settings.env_id, device="cpu").reward
+        usual = uhm.ENVIRONMENTS.get(name, {}).get("reward", AllSettings.reward)
         require(not settings.shards, "a -100m name reads OGBench's shards, and not your data")
         require(settings.reward == usual, "--reward relabels OGBench's data, and not yours")
     else:
-        check_name(name)
-    require(settings.task is None or name in OGBENCH, "--task needs an OGBench --env-id")
+        check_name(name, likeness=0)
+    require(settings.task is None or name in uhm.ENVIRONMENTS, "--task needs an OGBench --env-id")
 
 
-def check_name(name: str) -> None:
-    nearest = difflib.get_close_matches(name.split("-singletask")[0], OGBENCH, cutoff=0)
+def check_kind(name: str) -> None:
+    require(not name.startswith("visual-"), f"{name} has image observations, not state vectors")
+    require(not name.startswith("powderworld-"), f"{name} has discrete actions, not continuous")
+
+
+def check_name(name: str, likeness: float) -> None:
+    """Refuse a name that is this much like a set's, and is none."""
+    stem = name.split("-singletask")[0].removesuffix("-v0")
+    nearest = difflib.get_close_matches(stem, uhm.ENVIRONMENTS, cutoff=likeness)
     problem = f"{name} is not an OGBench dataset; the nearest are {', '.join(nearest)}"
-    require(name in OGBENCH, f"{problem}. Other environments need --dataset")
+    advice = "" if likeness else ". Other environments need --dataset"
+    require(name in uhm.ENVIRONMENTS or not nearest, problem + advice)

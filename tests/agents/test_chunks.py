@@ -8,29 +8,27 @@ import pytest
 import torch
 
 import uhm
-from helpers import pendulum_sized
-from test_uhm import (
+from helpers import (
     ALGOS,
     SMALL,
     TINY,
     UNAIDED,
     Stub,
-    SyncDetector,
     changed,
     episodes,
     failing_save,
     make_agent,
-    run_for,
-    same_weights,
+    pendulum_sized,
     slow,
-    stand_in_for_cuda,
     standard_batch,
     targets,
 )
+from stand_ins import SyncDetector, run_for, stand_in_for_cuda
+from test_uhm import same_weights
 from uhm import Agent, Args, Dataset, InputError
 from uhm_extras import chunks, export
 from uhm_extras.agents.joints import JOINTS
-from uhm_extras.settings import completed
+from uhm_extras.settings import all_settings
 
 
 def line(lengths, terminated):
@@ -80,7 +78,10 @@ def chunk_rows(dataset):
     """s: (100 times the actions, the reward, s', is s' terminal, is there an a')."""
     batch = dataset.batch(dataset.rows)
     columns = (100 * batch.action).round(), batch.reward, batch.next_observation[:, 0]
-    columns = (column.tolist() for column in [*columns, batch.terminal, batch.has_next_action])
+    columns = (
+        column.tolist()
+        for column in [*columns, batch.terminal, batch.next_action.isfinite().all(1)]
+    )
     return dict(zip(batch.observation[:, 0].tolist(), zip(*columns, strict=True), strict=True))
 
 
@@ -125,7 +126,7 @@ def test_the_target_at_lambda_zero_is_the_h_step_backup(algo):
     dataset = chunks.chunked(line([4, 6, 2], terminated=[True, False, True]), 3, 0.9)
     agent = make_agent(dataset, algo=algo, chunk=3, gamma=0.9, lambda_final=0, **UNAIDED)
     scale = agent.units.reward_scale
-    agent.ema["critic"] = Stub(lambda state, _: torch.full((2, len(state)), 7 / scale))
+    agent.ema.critic = Stub(lambda state, _: torch.full((2, len(state)), 7 / scale))
     target = targets(agent, standard_batch(agent, dataset), agent.draw_noise(10), 1.0)[0]
     expected = []
     for t in dataset.rows.tolist():
@@ -184,8 +185,8 @@ def test_heads_follow_their_formulas():
 
 
 def test_one_step_and_one_head_are_the_papers_method_in_the_same_folder():
-    plain = uhm.train(Args(**TINY, total_steps=5), episodes())
-    spelt_out = Args(**TINY, total_steps=5, chunk=1, heads=1)
+    plain = uhm.train(Args(**TINY, preset="paper", total_steps=5), episodes())
+    spelt_out = Args(**TINY, preset="paper", total_steps=5, chunk=1, heads=1)
     assert uhm.train(spelt_out, episodes()).args.run_dir == plain.args.run_dir
     again = uhm.train(changed(spelt_out, run_dir="again"), episodes())
     assert type(again) is Agent and same_weights(again, plain)
@@ -265,7 +266,7 @@ def test_a_stored_agents_settings_do_not_follow_a_later_recipe(env_id, monkeypat
     stored = Args(env_id, preset="chunked")
     other = {"hide_joints": not stored.hide_joints, "chunk": 9, "heads": 9, "lambda_final": 0.1}
     monkeypatch.setattr("uhm_extras.settings.CHUNKED_PRESET", [("", other)])
-    assert Args(env_id, preset="chunked").chunk == 9 and completed(vars(stored)) == stored
+    assert Args(env_id, preset="chunked").chunk == 9 and all_settings(vars(stored)) == stored
 
 
 def arm_arrays(joints):

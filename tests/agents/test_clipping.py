@@ -3,19 +3,12 @@ import pytest
 import torch
 
 import uhm
-from test_uhm import (
-    SMALL,
-    SyncDetector,
-    episodes,
-    fitted,
-    make_agent,
-    run_for,
-    same_weights,
-    slow,
-    stand_in_for_cuda,
-)
+from helpers import SMALL, episodes, fitted, make_agent, slow
+from stand_ins import SyncDetector, run_for, stand_in_for_cuda
+from test_uhm import same_weights
 from uhm import Dataset
-from uhm_extras.runs.together import Stack
+from uhm_extras import agents
+from uhm_extras.runs.stack import Stack
 
 
 def walks_past_the_goal():
@@ -30,7 +23,7 @@ def walks_past_the_goal():
 def test_no_value_is_lower_than_any_return_can_be():
     dataset, settings = walks_past_the_goal(), {"gamma": 0.9, "total_steps": 1500, "width": 64}
     torch.manual_seed(0)
-    agent = uhm.Agent(uhm.Args(device="cpu", **settings), dataset.units)
+    agent = agents.make_agent(uhm.Args(device="cpu", **settings), dataset.units)
     values = fitted(dataset, agent).value(np.arange(4)[:, None], np.zeros((4, 1)))
     np.testing.assert_allclose(values[:3], [-1.9, -1, 0], atol=0.19)
     assert -11 < values[3] < -1
@@ -40,7 +33,7 @@ def test_no_value_is_lower_than_any_return_can_be():
 def test_a_wild_models_futures_stay_in_the_datas_range_also_when_loaded(push, edge):
     dataset = walks_past_the_goal()
     agent = make_agent(dataset, **SMALL | {"clip_futures": True, "total_steps": 3})
-    fitted(dataset, agent).ema["flow"].net.head.bias.fill_(push)
+    fitted(dataset, agent).ema.flow.net.head.bias.fill_(push)
     agent.save("agent.pt")
     futures, _ = uhm.load("agent.pt").predict(np.full((500, 1), 2), np.zeros((500, 1)), 1)
     np.testing.assert_allclose(futures, edge, atol=1e-5)
@@ -50,7 +43,7 @@ def test_each_member_of_a_stack_learns_its_own_range():
     datasets = [walks_past_the_goal(), walks_past_the_goal()]
     datasets[1].rewards *= 3
     members = [make_agent(dataset, clip_futures=True) for dataset in datasets]
-    next(Stack(members=members).updates(datasets, compile=False, capture=False))
+    next(Stack(members, datasets).updates(compile=False, capture=False))
     assert [member.seen[:, -1].tolist() for member in members] == [[-1, 0], [-3, 0]]
 
 

@@ -7,12 +7,14 @@ import pytest
 import torch
 
 import uhm
-from test_uhm import ROOT, TINY, SyncDetector, episodes, make_agent, run_for, same_weights, slow
+from helpers import ROOT, TINY, episodes, make_agent, slow
+from stand_ins import SyncDetector, run_for
+from test_uhm import same_weights
 from uhm import Args, Dataset, InputError
 from uhm_extras import agents, chunks, export
 from uhm_extras.agents.landmarks import Cubes, WithLandmarks
 from uhm_extras.reports import tables
-from uhm_extras.runs import together
+from uhm_extras.runs.stack import Stack
 from uhm_extras.runs.upgrade import upgrade_settings
 
 ARMS = [("cube-double-play", 37), ("scene-play", 40), ("puzzle-3x3-play", 55)]
@@ -100,9 +102,9 @@ def test_an_agent_with_landmarks_is_saved_exported_stacked_and_never_waits(env_i
     np.testing.assert_allclose(export.Policy(loaded)(observations), plans, atol=1e-6)
 
     member = make_agent(dataset, **settings)
-    stack = together.Stack(members=[member])
+    stack = Stack([member], [dataset])
     torch.manual_seed(1)
-    stacked = next(stack.updates([dataset], False, False))
+    stacked = next(stack.updates(False, False))
     alone = make_agent(dataset, **settings)
     torch.manual_seed(1)
     for name, value in alone.update(dataset.sample(alone)).items():
@@ -128,7 +130,7 @@ def test_an_older_agent_or_run_is_not_credited_with_landmarks():
     path = ROOT / "experiments" / "results" / "scene-play.pt"
     stored = torch.load(path, weights_only=True)["args"]
     assert "landmarks" not in stored and not uhm.load(path).args.landmarks
-    config = upgrade_settings(stored | {"env_id": "cube-double-play"})
+    config = upgrade_settings(stored | {"env_id": "cube-double-play"}, 1)
     assert "landmarks=False" in tables.variant_label(config)
 
 

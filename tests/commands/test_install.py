@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import uhm
-from test_uhm import ROOT
+from helpers import ROOT
 
 
 @pytest.mark.slow

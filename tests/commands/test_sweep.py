@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import uhm
-from test_uhm import ROOT
+from helpers import ROOT
 from uhm_extras.commands import sweep
 from uhm_extras.data import fetch
 from uhm_extras.reports import tables
@@ -52,7 +52,7 @@ def test_every_named_variant_is_a_different_setting():
 @pytest.mark.parametrize(
     ("words", "message"),
     [("--envs standrd", "not an OGBench"), ("--envs noisy --variants sac", "not one of")]
-    + [("--envs noisy -- --gamma 2", "--gamma is 2.0")]
+    + [("--envs noisy -- --gamma 2", "gamma must be from")]
     + [("--envs noisy --variants a=--beta=0 A=--beta=1", "two different jobs would share")]
     + [("--envs noisy --variants ../a=--beta=0", "cannot name a folder")],
 )

@@ -7,8 +7,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 import uhm
-from helpers import flags_for
-from test_uhm import TINY, slow
+from helpers import TINY, flags_for, slow
 from uhm_extras.commands import sweep
 from uhm_extras.data import ant, regenerate
 from uhm_extras.reports import tables

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import uhm
-from helpers import Trap, from_file, posix, renamed, save, transitions
-from test_uhm import episodes, fitted, make_agent, same_weights
+from helpers import Trap, episodes, fitted, from_file, make_agent, posix, renamed, save, transitions
+from test_uhm import same_weights
 from uhm import Dataset, InputError
 
 

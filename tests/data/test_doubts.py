@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import uhm
-from helpers import from_file
-from test_uhm import TINY
+from helpers import TINY, from_file
 from uhm import Args, Dataset, InputError
 from uhm_extras.data import formats
 from uhm_extras.data.linking import episode_ends
+from uhm_extras.runs import requests
 
 pytestmark = pytest.mark.filterwarnings("ignore:left out")
 
@@ -290,8 +290,8 @@ def test_a_large_sets_first_shards_are_read():
 
     def train(env_id, episodes):
         words = f"--env-id {env_id} --dataset-dir . --total-steps 1 --eval-episodes 0"
-        agent = uhm.train(uhm.parse([*words.split(), "--dataset-episodes", str(episodes)]))
-        return uhm.read_checkpoint(agent.args.run_dir)["run"]["identity"]["data fingerprint"]
+        agent = uhm.train(requests.parse([*words.split(), "--dataset-episodes", str(episodes)]))
+        return uhm.read_checkpoint(agent.args.run_dir)["identity"]["data fingerprint"]
 
     with pytest.raises(InputError, match="episodes too few"):
         train(folder.name, 5)

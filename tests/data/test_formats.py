@@ -12,8 +12,20 @@ import pytest
 import torch
 
 import uhm
-from helpers import Trap, from_file, renamed, save, transitions
-from test_uhm import TINY, command, episodes, fitted, make_agent, same_weights, slow
+from helpers import (
+    TINY,
+    Trap,
+    command,
+    episodes,
+    fitted,
+    from_file,
+    make_agent,
+    renamed,
+    save,
+    slow,
+    transitions,
+)
+from test_uhm import same_weights
 from uhm import Args, Dataset, InputError
 from uhm_extras.data import formats
 

@@ -10,17 +10,17 @@ import pytest
 import torch
 
 import uhm
-from helpers import flags_for, read_log
-from test_uhm import ROOT, command, slow
+from helpers import ROOT, command, flags_for, read_log, slow
 from uhm import Args, InputError
 from uhm_extras.commands import sweep
 from uhm_extras.reports import tables
 
 # Each run was stopped on its way, with these settings and its own.
-SETTINGS = {"device": "cpu", "precision": "fp32", "width": 8, "reward_width": 8, "depth": 2}
+SETTINGS = {"device": "cpu", "width": 8, "reward_width": 8, "depth": 2}
 SETTINGS |= {"batch_size": 32, "total_steps": 40, "log_every": 10, "checkpoint_every": 15}
 FIRST = {"dataset": "data.npz"}
 SECOND = {"dataset": "flat.npz", "eval_episodes": 0}
+CUBE = {"env_id": "cube-single-play", "dataset_dir": ".", "eval_episodes": 0}
 RUNS = {
     "0.1/runs/own-data-uhm-seed0-da8ba98c": FIRST,
     "0.1/runs/own-data-uhm-seed1-b78764d2": FIRST | {"preset": "paper", "seed": 1},
@@ -32,6 +32,14 @@ RUNS = {
     "0.2/keyed": SECOND | {"dataset": "keyed.npz"},
     "0.2/clipped": SECOND | {"clip_futures": True},
     "0.2/pending": SECOND | {"env_id": "Pendulum-v1", "eval_episodes": 1, "eval_every": 10},
+    "0.3/own": SECOND,
+    "0.3/dtd": SECOND | {"algo": "dtd"},
+    "0.3/mbtd": SECOND | {"algo": "mbtd"},
+    "0.3/cube": CUBE,
+    "0.3/bf16": CUBE,  # Its answer is that of continuing in fp32.
+    "0.3/paper": CUBE | {"preset": "paper"},
+    "0.3/chunked": CUBE | {"preset": "chunked"},
+    "0.3/maze": CUBE | {"env_id": "pointmaze-medium-navigate"},
 }
 
 
@@ -40,7 +48,7 @@ def unpack(run):
     release, folder = run.split("/", 1)
     shutil.copytree(ROOT / f"tests/release-{release}", ".", dirs_exist_ok=True)
     answers = json.loads(Path("answers.json").read_bytes())[Path(folder).name]
-    data = RUNS[run]["dataset"].replace("keyed", "flat")
+    data = RUNS[run].get("dataset", f"{RUNS[run].get('env_id')}-v0.npz").replace("keyed", "flat")
     return folder, answers, np.load(data)["observations"][:4]
 
 
@@ -53,6 +61,9 @@ def test_an_old_agent_gives_the_answers_that_it_gave(run):
         np.testing.assert_allclose(plans, answers["plan"], atol=1e-5)
         actions = plans.reshape(4, -1)
         np.testing.assert_allclose(agent.value(observations, actions), answers["value"], rtol=1e-5)
+        if "reward" in answers:
+            rewards = agent.predict_reward(observations, actions)
+            np.testing.assert_allclose(rewards, answers["reward"], rtol=1e-4, atol=1e-6)
         if "predict" in answers:
             torch.manual_seed(0)
             futures = np.nan_to_num(agent.predict(observations, actions, 2)[0])

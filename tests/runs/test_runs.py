@@ -3,6 +3,7 @@ import json
 import os
 import re
 import signal
+import statistics
 import subprocess
 import sys
 import time
@@ -15,19 +16,25 @@ import pytest
 import torch
 
 import uhm
-from helpers import Trap, flags_for, pendulum_sized, posix, read_log
-from test_uhm import (
+from helpers import (
     ALGOS,
     ROOT,
     TINY,
+    Trap,
     changed,
     command,
     episodes,
     failing_save,
-    run_for,
-    same_weights,
+    flags_for,
+    make_agent,
+    pendulum_sized,
+    posix,
+    read_log,
     slow,
+    terminating,
 )
+from stand_ins import run_for
+from test_uhm import same_weights
 from uhm import Agent, Args, Dataset, InputError
 
 RUN = TINY | {"total_steps": 40, "log_every": 10, "checkpoint_every": 15}
@@ -52,21 +59,27 @@ def test_a_full_disk_loses_nothing_and_the_run_continues_bit_for_bit(algo):
 def test_finished_and_changed_runs():
     args = Args(**RUN, run_dir="run")
     uhm.train(args, episodes())
-    before = {path: path.read_bytes() for path in Path("run").iterdir()}
+
+    def contents():
+        saved = uhm.read_checkpoint("run")
+        files = {path: path.read_bytes() for path in Path("run").glob("*.json*")}
+        return files, uhm.plain(saved)
+
+    before = contents()
     with mock.patch.object(Agent, "update", side_effect=AssertionError):
         assert uhm.train(changed(args, log_every=7), episodes()).step == 40
         with pytest.raises(InputError, match=r"beta was 0\.3, not 0\.5"):
             uhm.train(changed(args, beta=0.5), episodes())
         with pytest.raises(InputError, match="data fingerprint was"):
             uhm.train(args, episodes() | {"rewards": 2 * episodes()["rewards"]})
-    assert before == {path: path.read_bytes() for path in Path("run").iterdir()}
+    assert before == contents()
 
 
 @pytest.mark.parametrize("name", ["config.json", "metrics.jsonl", "result.json"])
 def test_a_folder_that_is_no_runs_is_refused_and_left_alone(name):
     os.mkdir("mine")
     Path("mine", name).write_text("mine")
-    with pytest.raises(InputError, match="no checkpoint at mine"):
+    with pytest.raises(InputError, match="mine/checkpoint.pt is missing"):
         uhm.train(Args(**RUN, run_dir="mine"), episodes())
     assert [path.read_text() for path in Path("mine").glob("[!.]*")] == ["mine"]
 
@@ -110,7 +123,7 @@ def test_evaluation_never_disturbs_training_and_the_score_is_the_last_three():
     assert list(returns) == [9, 18, 27, 36, 40] and not any(
         "return" in row for row in read_log("without")
     )
-    assert json.loads(Path("with/result.json").read_text())["return"] == np.mean(
+    assert json.loads(Path("with/result.json").read_text())["return"] == statistics.fmean(
         list(returns.values())[2:]
     )
     assert uhm.evaluate(uhm.load("with"), uhm.make_env("Pendulum-v1"), 1)["return"] == returns[40]
@@ -145,11 +158,16 @@ def test_bad_checkpoints_are_refused_and_run_no_code():
     torch.save({"format_version": 1, "args": Trap()}, "trap.pt")
     torch.save({"format_version": 99}, "future.pt")
     Path("cut.pt").write_bytes(Path("future.pt").read_bytes()[:100])
+    agent = make_agent(Dataset(episodes()))
+    agent.save("agent.pt")
+    weight = agent.actor.head.weight.detach().numpy().tobytes()
+    Path("zeroed.pt").write_bytes(Path("agent.pt").read_bytes().replace(weight, bytes(len(weight))))
     for path, message in [
         ("trap.pt", "damaged"),
         ("cut.pt", "damaged"),
-        ("future.pt", "format 99"),
-        ("no", "no check"),
+        ("future.pt", "this or an earlier uhm"),
+        ("no", "no is missing"),
+        ("zeroed.pt", "damaged"),
     ]:
         with pytest.raises(InputError, match=message):
             uhm.load(path)
@@ -177,7 +195,7 @@ def test_the_command_continues_after_sigkill_in_a_save_and_after_ctrl_c():
     killed = command(
         KILLED_WHILE_SAVING, *flags, script="-c", env=os.environ | {"PYTHONPATH": str(ROOT)}
     )
-    assert killed.returncode == -signal.SIGKILL and list(Path("parts").glob(".saving-*"))
+    assert killed.returncode == -signal.SIGKILL and list(Path("parts").glob("*.partial"))
     assert uhm.load("parts").step == 15
 
     with subprocess.Popen(
@@ -192,7 +210,7 @@ def test_the_command_continues_after_sigkill_in_a_save_and_after_ctrl_c():
 
     whole = uhm.train(Args(**settings, run_dir="whole"))
     assert same_weights(uhm.train(Args(**settings, run_dir="parts")), whole)
-    assert read_log("parts") == read_log("whole")
+    assert read_log("parts") == read_log("whole") and not list(Path("parts").glob("*.partial"))
 
 
 @slow
@@ -284,7 +302,7 @@ def test_a_subclass_of_agent_is_loaded_only_as_itself():
     class Mine(Agent):
         pass
 
-    Mine(Args(**TINY), Dataset(episodes()).units).save("agent.pt")
+    Mine(Args(**TINY, preset="paper"), Dataset(episodes()).units).save("agent.pt")
     assert type(uhm.load("agent.pt", agent=Mine)) is Mine
     with pytest.raises(InputError, match=r"trained with the classes \['Mine'\]"):
         uhm.load("agent.pt")
@@ -332,7 +350,7 @@ def test_a_signal_ends_an_evaluation_and_loses_nothing(name, eval_every):
     args = Args(**RUN, time_limit=5, eval_every=eval_every, eval_episodes=1)
     whole = uhm.train(changed(args, run_dir="whole"), episodes(), env=Drift)
     signalling = mock.Mock(side_effect=lambda: signal.raise_signal(getattr(signal, name)))
-    with pytest.raises(KeyboardInterrupt):
+    with terminating(name), pytest.raises(KeyboardInterrupt):
         uhm.train(changed(args, run_dir="parts"), episodes(), env=lambda: Drift(signalling))
     assert signalling.call_count == 1 and uhm.load("parts").step == eval_every
     assert not Path("parts/result.json").exists()

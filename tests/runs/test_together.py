@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import signal
-import time
 from pathlib import Path
 
 import numpy as np
@@ -13,21 +12,25 @@ import pytest
 import torch
 
 import uhm
-from helpers import flags_for, pendulum_sized, posix, read_log
-from test_uhm import (
+from helpers import (
     ALGOS,
     TINY,
-    SyncDetector,
     episodes,
     failing_save,
-    same_weights,
+    flags_for,
+    pendulum_sized,
+    posix,
+    read_log,
     slow,
-    stand_in_for_cuda,
+    terminating,
 )
+from stand_ins import SyncDetector, stand_in_for_cuda
+from test_uhm import same_weights
 from uhm import Args, Dataset, InputError
 from uhm_extras import chunks
 from uhm_extras.agents import make_agent
 from uhm_extras.runs import together
+from uhm_extras.runs.stack import Stack, share
 
 RUN = TINY | {"total_steps": 40, "log_every": 10, "checkpoint_every": 15}
 KINDS = [{"algo": algo} for algo in ALGOS] + [{"preset": "paper"}, {"chunk": 2, "heads": 3}]
@@ -56,8 +59,8 @@ def team(device="cpu", **settings):
 def stacked_run(compile=False, capture=False, steps=8, **settings):
     members, datasets = team(**settings)
     for index, dataset in enumerate(datasets):
-        together.share(dataset, datasets[:index])
-    results = together.Stack(members=members).updates(datasets, compile, capture)
+        share(dataset, datasets[:index])
+    results = Stack(members, datasets).updates(compile, capture)
     return members, [row["critic_loss"].tolist() for row in itertools.islice(results, steps)]
 
 
@@ -77,7 +80,7 @@ def test_a_member_equals_a_lone_agent_with_the_same_weights_and_noise(settings):
 
 def test_the_observations_and_actions_are_held_once():
     _, (first, other, _) = team()
-    together.share(other, [first])
+    share(other, [first])
     assert other.states.states is first.states and other.actions is first.actions
     assert not torch.equal(other.rewards, first.rewards)
 
@@ -85,7 +88,7 @@ def test_the_observations_and_actions_are_held_once():
 @pytest.mark.parametrize("settings", KINDS, ids=str)
 def test_the_stacked_update_never_waits_and_replays_bit_for_bit(settings, capsys):
     members, datasets = team(**settings)
-    results = together.Stack(members=members).updates(datasets, False, False)
+    results = Stack(members, datasets).updates(False, False)
     next(results)
     with SyncDetector():
         next(results)
@@ -100,9 +103,9 @@ def test_the_stacked_loss_makes_everything_on_the_members_device():
     members, datasets = team()
     for member in members:
         member.optimizer.param_groups[0]["lr"] = torch.zeros((), device="meta")
-    stack = together.Stack(members=[member.to("meta") for member in members])
+    stack = Stack(*([one.to("meta") for one in group] for group in (members, datasets)))
     generator = torch.get_rng_state()
-    loss, metrics = stack.losses(*stack.inputs([one.to("meta") for one in datasets]))
+    loss, metrics = stack.losses(*stack.sample())
     loss.backward()
     assert all(value.is_meta for value in metrics.values())
     assert torch.equal(generator, torch.get_rng_state())
@@ -159,13 +162,13 @@ def test_a_member_that_diverges_stops_no_other():
 
 
 def test_no_members_training_time_includes_an_evaluation(monkeypatch):
-    clock = [0.0]
+    clock, ticks = [0.0], itertools.count()
 
-    def evaluate(*_):
+    def evaluate(*_, **__):
         clock[0] += 100
         return {"return": 0.0}
 
-    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(uhm, "monotonic", lambda: clock[0] + 1e-9 * next(ticks))
     monkeypatch.setattr(uhm, "evaluate", evaluate)
     settings = RUN | {"env_id": "Pendulum-v1", "eval_every": 20}
     together.train([Args(**settings, seed=n, run_dir=f"run{n}") for n in (0, 1)], pendulum_sized())
@@ -184,7 +187,7 @@ def test_a_signal_saves_every_member_at_one_step_and_they_continue_bit_for_bit()
         if row["step"] == 20:
             signal.raise_signal(signal.SIGTERM)
 
-    with pytest.raises(KeyboardInterrupt):
+    with terminating("SIGTERM"), pytest.raises(KeyboardInterrupt):
         together.train(members("cut"), episodes(), callback=stop)
     assert [uhm.load(f"cut{seed}").step for seed in range(3)] == [21] * 3
     for name in ("cut", "whole"):

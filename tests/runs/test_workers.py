@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 
 import uhm
-from helpers import pendulum_sized, read_log
-from test_uhm import ROOT, TINY, slow
+from helpers import ROOT, TINY, pendulum_sized, read_log, slow
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux's fork")
 

@@ -8,7 +8,7 @@ import pytest
 import uhm
 from experiments import claim, publish
 from uhm_extras.reports import tables
-from uhm_extras.settings import completed
+from uhm_extras.settings import all_settings
 
 
 def test_results_page_matches_the_committed_logs():
@@ -26,7 +26,7 @@ def compact(table):
 
 
 def made_up_run(name, score, **settings):
-    config = vars(completed(uhm.Args("scene-play", device="cpu", run_dir=name, **settings)))
+    config = vars(all_settings(uhm.Args("scene-play", device="cpu", run_dir=name, **settings)))
     config["data"] = {"origin": "official", "rows": 1000}
     result = {"training_seconds": 120, "return": -config["alpha"]}
     return tables.Run(config, score, {1: score}, "success", result)
@@ -104,7 +104,7 @@ def test_a_tie_in_a_maze_goes_to_the_agent_that_ends_nearest_to_the_goal(monkeyp
     assert claim.best_point(runs)["alpha"] == 0.2
 
 
-def test_the_reported_seeds_take_the_grids_best_point_in_the_grids_precision(monkeypatch, tmp_path):
+def test_the_reported_seeds_take_the_grids_best_point(monkeypatch, tmp_path):
     stacks = []
 
     def trained(_, members, **shared):
@@ -113,11 +113,11 @@ def test_the_reported_seeds_take_the_grids_best_point_in_the_grids_precision(mon
         return [made_up_run("run", 100 * a + rate, alpha=a, ema_rate=rate) for a, rate in grid]
 
     monkeypatch.setattr(claim, "trained", trained)
-    claim.compare("puzzle-3x3-play", "td", tmp_path, precision="fp32")
+    claim.compare("puzzle-3x3-play", "td", tmp_path)
     grid, final = stacks
     assert len(grid) == 4 and {args.seed for args in grid} == {9}
     assert [(x.seed, x.alpha, x.ema_rate) for x in final] == [(i, 0.1, 0.25) for i in range(3)]
-    assert {(args.algo, args.precision) for args in grid + final} == {("td", "fp32")}
+    assert {args.algo for args in grid + final} == {"td"}
 
 
 def test_a_run_that_is_only_drawn_counts_as_unreported(tmp_path):

@@ -7,7 +7,7 @@ import torch
 
 import uhm
 from experiments import speed
-from test_uhm import ROOT, command
+from helpers import ROOT, command
 
 
 def test_counted_flops_equal_a_count_by_hand():
@@ -15,7 +15,6 @@ def test_counted_flops_equal_a_count_by_hand():
     args = uhm.Args(
         algo="td",
         device="cpu",
-        precision="fp32",
         width=16,
         depth=1,
         batch_size=8,
@@ -39,10 +38,10 @@ def test_a_slow_spell_does_not_count(monkeypatch):
 @pytest.mark.slow
 def test_benchmark_reports_each_path_and_size(capsys):
     common = ["--preset", "cpu", "--device", "cpu", "--seconds", "0.01"]
-    speed.main([*common, "--algos", "td", "--no-compile", "--precision", "fp32"])
+    speed.main([*common, "--algos", "td", "--no-compile"])
     speed.main([*common, "--scale", "--rows", "1000", "2000"])
     output = re.sub(" +", " ", capsys.readouterr().out)
-    assert "| td | eager fp32 |" in output and "| 1,000 |" in output and "| 2,000 |" in output
+    assert "| td | eager |" in output and "| 1,000 |" in output and "| 2,000 |" in output
 
 
 @pytest.mark.slow

@@ -6,14 +6,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from uhm import Agent, Batch, Dataset, augment
-from uhm_extras.agents.queries import undo
-from uhm_extras.data.linking import episode_ends
+from uhm import Agent, Batch, augment
+from uhm_extras.agents.extended import has_model
+from uhm_extras.data.linking import Episodes, episode_ends
 
 NEIGHBOURS = 50  # the states whose actions stand for the data's, at one state
-NEARBY = (
-    50  # Rows this close in the file are one stretch of an episode, and no independent witness.
-)
+NEARBY = 50  # Rows this close in the file are one stretch of an episode, and no other witness.
 
 
 @contextlib.contextmanager
@@ -34,7 +32,7 @@ def rms(values: Tensor) -> float:
     return float(values.square().mean().sqrt())
 
 
-def standard_rows(agent: Agent, dataset: Dataset, rows: Tensor) -> Batch:
+def standard_rows(agent: Agent, dataset: Episodes, rows: Tensor) -> Batch:
     return agent.standardise(dataset.batch(rows.to(dataset.rows.device)))
 
 
@@ -51,16 +49,16 @@ def has_horizon_model(agent: Agent) -> bool:
     return getattr(agent.args, "algo", "uhm") in ("uhm", "mbtd")
 
 
-def bellman_errors(agent: Agent, dataset: Dataset, rows: Tensor) -> Tensor:
+def bellman_errors(agent: Agent, dataset: Episodes, rows: Tensor) -> Tensor:
     """Q(s, a) - r - γ Q(s', π(s')), in the user's units."""
     batch = standard_rows(agent, dataset, rows)
     following = agent.actor.act(batch.next_observation, agent.critic)
     ahead = agent.critic(batch.next_observation, following).mean(0) * (batch.terminal == 0)
     q = agent.critic(batch.observation, batch.action).mean(0)
-    return undo(agent.rewards, q - agent.settings.gamma * ahead) - dataset.rewards[rows]
+    return (q - agent.settings.gamma * ahead) * agent.units.reward_scale - dataset.rewards[rows]
 
 
-def held_out_errors(agent: Agent, dataset: Dataset, rows: Tensor) -> dict[str, float]:
+def held_out_errors(agent: Agent, dataset: Episodes, rows: Tensor) -> dict[str, float]:
     """The training losses, and errors whose units do not depend on the run's settings."""
     rows = rows.to(agent.step.device)
     with same_noise(agent):
@@ -73,7 +71,7 @@ def held_out_errors(agent: Agent, dataset: Dataset, rows: Tensor) -> dict[str, f
         errors["cloning_error"] = float((action - batch.action).square().sum(-1).mean())
         errors["value_error"] = rms(bellman_errors(agent, dataset, rows))
         goes_on = batch.terminal == 0
-        if "flow" in agent.ema:
+        if has_model(agent):
             errors["reward_error"] = errors["reward_loss"] ** 0.5 * agent.units.reward_scale
         if has_horizon_model(agent) and goes_on.any():
             here, there = batch.observation[goes_on], batch.next_observation[goes_on]
@@ -82,7 +80,7 @@ def held_out_errors(agent: Agent, dataset: Dataset, rows: Tensor) -> dict[str, f
     return {f"holdout_{name}": error for name, error in errors.items()}
 
 
-def outside_share(agent: Agent, dataset: Dataset, rows: Tensor) -> float:
+def outside_share(agent: Agent, dataset: Episodes, rows: Tensor) -> float:
     """How often the policy's action is unlike any that the data took in the nearest states.
 
     Unlike means farther than 99% of the data's own actions are, or outside their range.
@@ -104,13 +102,13 @@ def outside_share(agent: Agent, dataset: Dataset, rows: Tensor) -> float:
     return float(((gap(chosen) > usual) | is_beyond).float().mean())
 
 
-def policy_value(agent: Agent, dataset: Dataset) -> dict[str, float]:
+def policy_value(agent: Agent, dataset: Episodes) -> dict[str, float]:
     """The mean of Q(s, π(s)) over the episodes' first states, and how far to trust it."""
     firsts = spread_over(episode_ends(dataset).roll(1).nonzero()[:, 0], 10_000)
     with same_noise(agent):
         observation = agent.observations(dataset.states[firsts, :-1])
         q = agent.critic(observation, agent.actor.act(observation, agent.critic)).mean(0)
-        value = float(undo(agent.rewards, q.mean()))
+        value = float(q.mean()) * agent.units.reward_scale
         return {"policy_value": value, "outside_share": outside_share(agent, dataset, dataset.rows)}
 
 

@@ -1,17 +1,17 @@
 """The paper's four baselines. Each is the same agent, with another future to back up from."""
 
 import math
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from uhm import Batch, InputError, Measure, Noise, Settings, Units, augment, require
+from uhm import Batch, Measure, Noise, Pair, Row, Units, augment, require
 from uhm_extras.agents.extended import Extended
 
 
 class OneStep(Measure):
-    def draw(self, uniform: Tensor, lam: Tensor, k_max: Tensor) -> tuple[Tensor, ...]:
+    def draw(self, uniform: Tensor, lam: Tensor, k_max: Tensor) -> tuple:
         one = torch.ones_like(uniform)
         return one, torch.zeros_like(uniform), one
 
@@ -19,7 +19,7 @@ class OneStep(Measure):
 class Geometric(Measure):
     """TD(λ)'s own measure, with no cap."""
 
-    def draw(self, uniform: Tensor, lam: Tensor, k_max: Tensor) -> tuple[Tensor, ...]:
+    def draw(self, uniform: Tensor, lam: Tensor, k_max: Tensor) -> tuple:
         return super().draw(uniform, lam, torch.full_like(k_max, math.inf))
 
 
@@ -31,56 +31,46 @@ class Trajectory(Batch):
     steps_left: Tensor  # (B,) to a terminal state or the trajectory's end, from 1 to K
 
 
-class NoReward(nn.Module):
-    def forward(self, observation: Tensor, action: Tensor) -> Tensor:
+class Nothing(nn.Module):
+    """In the place of a flow or a reward net. It has no weights, and gives 0."""
+
+    def __init__(self, settings: Any):
+        super().__init__()
+
+    def forward(self, observation: Tensor, *_: Any) -> Tensor:
         return torch.zeros_like(observation[:, :1])
 
-
-class Baseline(Extended):
-    def predict(self, observations: Any, actions: Any, n: Any) -> NoReturn:
-        raise InputError(f"predict needs a horizon model, and --algo {self.args.algo} trains none")
+    error = forward
 
 
-class ModelFree(Baseline):
-    """An agent with no flow and no reward net."""
+class TD(Extended):
+    """One-step TD: the future is s'. It has no flow and no reward net."""
 
+    algo = "td"
+    has_model = False
     futures_are_logged = True
 
-    def build(self, actor: type) -> None:  # type: ignore[override]
-        super().build(actor)
-        del self.flow
-        self.add_module("reward", NoReward())
-        self.has_payoffs = False  # The data's own rewards are exact.
-
-    def flow_error(self, batch: Batch, noise: Noise, x1: Tensor, n: Tensor) -> Tensor:
-        return torch.zeros_like(noise.tau)
-
-    def losses(self, batch: Batch, noise: Noise, progress: Tensor) -> tuple[Tensor, dict]:
-        loss, metrics = super().losses(batch, noise, progress)
-        del metrics["model_loss"], metrics["reward_loss"]  # constants, which train nothing
-        return loss, metrics
-
-
-class TD(ModelFree):
-    """One-step TD: the future is s'."""
-
-    def __init__(self, args: Settings, units: Units, **parts: type):
-        require(
-            "measure" not in parts, "--algo td always looks one step ahead: it takes no measure"
-        )
-        super().__init__(args, units, **parts)
-        self.measure = OneStep(self.settings)
+    def aids(self, settings: Any, units: Units) -> Row:
+        problem = "--algo td always looks one step ahead: it takes no measure"
+        require("measure" not in self.own_parts, problem)
+        return super().aids(settings, units) | NO_MODEL | {"measure": OneStep}
 
     def future(self, batch: Batch, noise: Noise, n: Tensor) -> Tensor:
         return augment(batch.next_observation, batch.terminal)
 
 
-class DTD(ModelFree):
-    """The future is the data's own state n rows on."""
+class DTD(Extended):
+    """The future is the data's own state n rows on. It has no flow and no reward net."""
+
+    algo = "dtd"
+    has_model = False
+    futures_are_logged = True
+
+    def aids(self, settings: Any, units: Units) -> Row:
+        return super().aids(settings, units) | NO_MODEL
 
     def standardise(self, batch: Batch) -> Batch:
-        if batch.source is None:
-            raise InputError("--algo dtd needs trajectories: use Dataset.sample")
+        require(batch.source, "--algo dtd needs trajectories: use Dataset.sample")
         dataset, rows = batch.source
         visited = [rows]
         for _ in range(self.final_k_max):
@@ -91,34 +81,29 @@ class DTD(ModelFree):
 
         batch = cast(Trajectory, super().standardise(batch))
         batch.later_states = torch.cat([observations, states[..., -1:]], dim=-1)
-        batch.later_rewards = self.rewards(dataset.rewards[path[:, 1:]])
+        batch.later_rewards = dataset.rewards[path[:, 1:]] / self.units.reward_scale
         batch.steps_left = (path[:, 1:] != path[:, :-1]).sum(1).clamp(min=1)
         return batch
-
-    def horizon(self, batch: Batch, noise: Noise, lam: Tensor, k_max: Tensor) -> tuple[Tensor, ...]:
-        batch = cast(Trajectory, batch)
-        if type(self.measure).draw is Measure.draw:  # Winsorizing at the last row leaves no bias.
-            return self.measure.draw(noise.horizon, lam, torch.minimum(k_max, batch.steps_left))
-        # Any other measure could reach past a timeout. There, one step is always a valid backup.
-        is_cut = (batch.steps_left < k_max) & (batch.later_states[:, -1, -1] == 0)
-        short = OneStep(self.settings).draw(noise.horizon, lam, k_max)
-        long = self.measure.draw(noise.horizon, lam, k_max)
-        return tuple(torch.where(is_cut, *pair) for pair in zip(short, long, strict=True))
 
     def future(self, batch: Batch, noise: Noise, n: Tensor) -> Tensor:
         return at_step(cast(Trajectory, batch).later_states, n)
 
-    def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> tuple[Tensor, Tensor]:
-        reward = at_step(cast(Trajectory, batch).later_rewards, n)
-        return reward * (x1[:, -1] == 0), super().worth(batch, noise, n, x1)[1]
+    def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> Pair:
+        """A trajectory's last state pays (1 - γ) Q for ever. For any measure, that caps n there."""
+        batch = cast(Trajectory, batch)
+        q = super().worth(batch, noise, n, x1)[1]
+        reward = at_step(batch.later_rewards, n) * (x1[:, -1] == 0)
+        return torch.where(n < batch.steps_left, reward, (1 - self.settings.gamma) * q), q
 
 
 def at_step(later: Tensor, n: Tensor) -> Tensor:
     return later[torch.arange(len(n), device=n.device), n.long() - 1]
 
 
-class MBTD(Baseline):
+class MBTD(Extended):
     """The future is n - 1 calls of a one-step model."""
+
+    algo = "mbtd"
 
     def draw_noise(self, rows: int) -> Noise:
         """As UHM's, with noise for each step of the rollout."""
@@ -129,36 +114,41 @@ class MBTD(Baseline):
         return Noise(horizon, coin, tau[:, None], x0, action)
 
     def future(self, batch: Batch, noise: Noise, n: Tensor) -> Tensor:
-        state = augment(batch.next_observation, batch.terminal)
-        for k in range(1, self.final_k_max):  # Every row runs the whole loop, so shapes stay fixed.
-            if k == 1:
-                action = self.mix(batch, noise)
-            else:
-                action = self.policy(state[:, :-1], noise.action[k - 1])
+        if self.final_k_max == 1:
+            return augment(batch.next_observation, batch.terminal)
+        state = super().future(batch, with_x0(noise, 1), n.clamp(max=2))  # the step with ã
+        for k in range(2, self.final_k_max):  # Every row runs the whole loop, so shapes stay fixed.
+            action = self.policy(state[:, :-1], noise.action[k - 1])
             moves = (n > k) & (state[:, -1] == 0)
             following = self.generate(noise.x0[k], state, action, torch.ones_like(n))
             state = torch.where(moves[:, None], following, state)
         return state
 
-    def flow_error(self, batch: Batch, noise: Noise, x1: Tensor, n: Tensor) -> Tensor:
+    def flow_error(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> Tensor:
         next_state = augment(batch.next_observation, batch.terminal)
-        first = Noise(noise.horizon, noise.coin, noise.tau, noise.x0[0], noise.action)
-        return super().flow_error(batch, first, next_state, torch.ones_like(n))
+        return super().flow_error(batch, with_x0(noise, 0), torch.ones_like(n), next_state)
 
 
-class GHM(Baseline):
+def with_x0(noise: Noise, step: int) -> Noise:
+    return Noise(noise.horizon, noise.coin, noise.tau, noise.x0[step], noise.action)
+
+
+class GHM(Extended):
     """One model of the whole geometric mixture. It is never told n, so nothing can be capped."""
 
-    def __init__(self, args: Settings, units: Units, **parts: type):
-        require("measure" not in parts, "--algo ghm models the geometric measure, and no other")
-        super().__init__(args, units, **parts)
-        self.measure = Geometric(self.settings)
+    algo = "ghm"
 
-    def generate(self, x0: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
-        return super().generate(x0, state, action, torch.ones_like(n))
+    def aids(self, settings: Any, units: Units) -> Row:
+        problem = "--algo ghm models the geometric measure, and no other"
+        require("measure" not in self.own_parts, problem)
+        return super().aids(settings, units) | {"measure": Geometric}
 
-    def flow_error(self, batch: Batch, noise: Noise, x1: Tensor, n: Tensor) -> Tensor:
-        return super().flow_error(batch, noise, x1, torch.ones_like(n))
+    def future(self, batch: Batch, noise: Noise, n: Tensor) -> Tensor:
+        return super().future(batch, noise, n.clamp(max=2))  # The flow then gets an n of 1.
+
+    def flow_error(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> Tensor:
+        return super().flow_error(batch, noise, torch.ones_like(n), x1)
 
 
-BASELINES: dict[str, type[Baseline]] = {"td": TD, "dtd": DTD, "mbtd": MBTD, "ghm": GHM}
+NO_MODEL = {"flow": Nothing, "reward": Nothing}
+BASELINES = {kind.algo: kind for kind in (TD, DTD, MBTD, GHM)}

@@ -2,21 +2,21 @@
 
 A small flow never raises a rare flag. So a head gives the odds of an ending, and the flow models
 only what goes on. The flag also says what the ending pays: FLAG the least, and 2 FLAG the most.
-`seen` is uhm.Agent's ranges, of which the last two are those of rewards that go on, and of all.
+`seen` is the agent's ranges, of which the last two are those of rewards that go on, and of all.
 """
 
 import torch
 from torch import Tensor, nn
 
-from uhm import FLAG, MLP, Batch, Hyperparameters, Noise, OffsetFlow, Units, augment
+from uhm import FLAG, MLP, Batch, Noise, OffsetFlow, Settings, Units, augment
 from uhm_extras.agents.waves import random_frequencies
 
 SHARPNESS = 6  # An ending has a sharp edge, which unscaled logits take long to reach.
 
 
 class ChanceFlow(OffsetFlow):
-    def __init__(self, settings: Hyperparameters, units: Units):
-        super().__init__(settings, units)
+    def __init__(self, units: Units, settings: Settings):
+        super().__init__(units, settings)
         size = settings.observation_dim
         # A goal may be a small patch, so the head sees random sines of where the action leads.
         self.frequencies = nn.Buffer(random_frequencies(size))
@@ -28,30 +28,31 @@ class ChanceFlow(OffsetFlow):
 
     def log_chances(self, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
         """Of the flags 0, FLAG and 2 FLAG, (B, 3)."""
-        with torch.autocast("cuda" if state.is_cuda else "cpu", enabled=False):
-            phases = (state[:, :-1] + action @ self.push) @ self.frequencies
-        logits = self.head(state, action, n[:, None].log(), phases.sin() / 2, phases.cos() / 2)
+        phases = (state[..., :-1] + action @ self.push) @ self.frequencies
+        logits = self.head(state, action, n[..., None].log(), phases.sin() / 2, phases.cos() / 2)
         return (SHARPNESS * logits).log_softmax(-1)
 
-    def sample(self, x: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
+    def sample(self, x: Tensor, state: Tensor, *given: Tensor) -> Tensor:
+        action, n = given
         chances = self.log_chances(state, action, n).exp()
-        flag = (torch.special.ndtr(x[:, -1:]) > chances.cumsum(-1)[:, :2]).sum(-1)
+        flag = (torch.special.ndtr(x[..., -1:]) > chances.cumsum(-1)[..., :2]).sum(-1)
         previous = None
         for index in range(self.steps):  # Adams-Bashforth, since Euler's steps shrink the spread.
-            tau = torch.full_like(n[:, None], index / self.steps)
+            tau = torch.full_like(n[..., None], index / self.steps)
             velocity = self(x, tau, state, action, n)
             x = x + (velocity if previous is None else 1.5 * velocity - 0.5 * previous) / self.steps
             previous = velocity
-        return augment((state + self.stride * x)[:, :-1], flag)
+        return augment((state + self.stride * x)[..., :-1], flag)
 
-    def error(self, x1: Tensor, noise: Noise, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
+    def error(self, x1: Tensor, noise: Noise, state: Tensor, *given: Tensor) -> Tensor:
         """Its squares sum to the flow's loss, in rows that go on, plus the head's cross-entropy."""
-        flag = x1[:, -1:] / FLAG
+        action, n = given
+        flag = x1[..., -1:] / FLAG
         truth = (1 - (flag - torch.arange(3, device=n.device)).abs()).relu()  # a mix of two
         surprise = -(truth * self.log_chances(state, action, n)).sum(-1)
-        error = super().error(x1, noise, state, action, n)[:, :-1]
+        error = super().error(x1, noise, state, action, n)[..., :-1]
         error = error / (1 - noise.tau).clamp(min=0.2)  # The late steps decide the spread.
-        return torch.cat([error * (flag == 0), (surprise[:, None] + 1e-9).sqrt()], dim=-1)
+        return torch.cat([error * (flag == 0), (surprise[..., None] + 1e-9).sqrt()], dim=-1)
 
     def split_payoffs(self, batch: Batch, seen: Tensor) -> Batch:
         """Move what only an ending can pay out of r, and into the flag.
@@ -71,5 +72,5 @@ class ChanceFlow(OffsetFlow):
 
     def mean_payoff(self, state: Tensor, action: Tensor, seen: Tensor) -> Tensor:
         """Of the next step."""
-        chances = self.log_chances(state, action, torch.ones_like(state[:, 0])).exp()
-        return chances[:, 1:] @ (seen[:, -1] - seen[:, -2])
+        chances = self.log_chances(state, action, torch.ones_like(state[..., 0])).exp()
+        return chances[..., 1:] @ (seen[:, -1] - seen[:, -2])

@@ -1,76 +1,190 @@
-"""uhm.Agent with our extensions, each of which a setting or the data turns on."""
+"""uhm.Agent with the aids for a user's own data, and our extensions. Settings turn each on."""
 
 import warnings
+from collections.abc import Callable
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from uhm import Actor, Agent, Batch, Noise, Settings, Units, require
-from uhm_extras.agents import joints, landmarks, walls
+import uhm
+from uhm import BIT, FLAG, Actor, Agent, Batch, Noise, Pair, Row, Settings, Units, require
+from uhm_extras.agents import joints, landmarks, walls, waves
+from uhm_extras.agents.chances import ChanceFlow
+from uhm_extras.agents.features import with_features
 from uhm_extras.agents.given import Given
 from uhm_extras.agents.heads import Heads
-from uhm_extras.agents.queries import vectors
-from uhm_extras.settings import AllSettings, completed
+from uhm_extras.data.units import layout_of, vectors
+from uhm_extras.settings import AllSettings, all_settings
+
+SOURCES = [Path(__file__).parents[1] / "chunks.py", *sorted(Path(__file__).parent.glob("*.py"))]
 
 
 class Extended(Agent):
     """With chunks, `value` and `predict` take whole ones, (N, chunk, A), and n counts chunks."""
 
-    args: AllSettings
+    settings: AllSettings
+    code = sha256(b"".join([uhm.SOURCE, *map(Path.read_bytes, SOURCES)])).hexdigest()[:8]
+    algo = "uhm"
+    has_model = True
     futures_are_logged = False  # The data's own states need no anchor.
 
-    def __init__(self, args: Settings, units: Units, **parts: type):
-        args, length = completed(args), units.layout.get("chunk", 1)
-        problem = f"the agent plans {args.chunk} actions, and the data's rows hold {length}"
-        require(args.chunk == length, f"{problem}: see uhm_extras.chunks.chunked")
-        gamma = units.layout.get("gamma", args.gamma)
-        require(gamma == args.gamma, f"the chunks have gamma {gamma}, not {args.gamma}")
+    def __init__(self, args: Settings, units: Units, **parts: Any):
+        args = all_settings(args)
+        self.layout = layout = layout_of(units)
+        problem = f"--algo {args.algo} is not the class {type(self).__name__}"
+        require(args.algo == self.algo, f"{problem}: use uhm_extras.agents.make_agent(args, units)")
+        problem = f"the agent plans {args.chunk} actions, and the data's rows hold {layout.chunk}"
+        require(args.chunk == layout.chunk, f"{problem}: see uhm_extras.chunks.chunked")
+        problem = f"the chunks have gamma {layout.gamma}, not {args.gamma}"
+        require(layout.gamma in (None, args.gamma), problem)
         if args.policy:
-            is_whole = not (args.hide_joints or units.layout.keys() & {"chunk", "origin"})
+            is_whole = not (args.hide_joints or layout.chunk > 1 or layout.origin)
             problem = "chunks, hidden joints, or observations that float32 cannot hold"
             require(is_whole, f"a given policy cannot be valued with {problem}")
         if args.hide_joints:
             units = joints.hidden(units, args.env_id or "")
-        super().__init__(args, units, **parts)
 
-    def build(self, actor: type) -> None:  # type: ignore[override]
-        self.settings.gamma **= self.args.chunk
-        self.measure = type(self.measure)(self.settings)
-        if self.args.policy:
+        self.own_parts = parts  # `aids` fits them out.
+        super().__init__(args, units)
+        self.parts = sorted(self.parts + [part.__name__ for part in parts.values()])
+        self.has_payoffs = isinstance(self.flow, ChanceFlow)
+        self.move = float(units.stride[:-1].norm()) / 2  # a typical step's length
+        self.rounded = nn.Buffer(units.binary & args.rounds, persistent=False)
+        # The least and the most so far: of states, of rewards of steps that go on, of all rewards.
+        self.seen = nn.Buffer(torch.zeros(2, len(units.stride) + 1))
+        self.to(args.device)
+
+    def aids(self, settings: Any, units: Units) -> Row:
+        settings.gamma **= settings.chunk  # Only the networks' copy changes.
+        actor: Any = self.own_parts.get("actor", Actor)
+        if settings.policy:
             require(actor is Actor, "a given policy replaces the actor, so it cannot go with yours")
             actor = Given
-        elif self.args.heads > 1:
+        elif settings.heads > 1:
             require(actor is Actor, "--heads replaces the actor, so it cannot go with your own")
             actor = Heads
-        super().build(actor)
-        if self.args.landmarks:
+
+        features: Callable | None = None
+        if settings.landmarks:
             problem = "--landmarks needs an actor that subclasses uhm.Actor"
             require(issubclass(actor, Actor | Given), problem)
-            for net in [self.actor] * (actor is not Given) + list(self.critic.twins):
-                landmarks.add(net, self.args.env_id or "", self.units)
-        self.move = float(self.units.stride[:-1].norm()) / 2  # a typical step's length
+            features = partial(landmarks.WithLandmarks, settings.env_id or "", units)
+        elif settings.waves and settings.observation_dim <= waves.LARGEST:
+            features = partial(waves.WithWaves, settings.observation_dim)
+        critic: Callable = partial(uhm.ScaledCritic, units)
+        if features:
+            critic = partial(with_features, critic, features, settings.action_dim)
+            actor = (
+                partial(with_features, actor, features, 0) if issubclass(actor, Actor) else actor
+            )
+
+        flows = {"offset": uhm.OffsetFlow, "chances": ChanceFlow}
+        flow = flows.get(settings.flow_output)
+        aids = {
+            "actor": actor,
+            "critic": critic,
+            "flow": partial(flow, units) if flow else uhm.Flow,
+        }
+        return aids | {name: part for name, part in self.own_parts.items() if name != "actor"}
+
+    # ----- The update -----
 
     def standardise(self, batch: Batch) -> Batch:
-        problem = (
-            "float32 cannot hold this data's observations, so a Batch must come from a Dataset"
-        )
-        require(batch.source or "origin" not in self.units.layout, problem)
-        return super().standardise(batch)
+        problem = "float32 cannot hold this data's observations, so a Batch must be a Dataset's"
+        require(batch.source or not self.layout.origin, problem)
+        batch = super().standardise(batch)
+        return self.flow.split_payoffs(batch, self.seen) if self.has_payoffs else batch
 
-    def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> tuple[Tensor, Tensor]:
-        if self.futures_are_logged or not self.args.anchor_futures:
-            return super().worth(batch, noise, n, x1)
-        anchors, excess = walls.anchored(x1, batch.next_observation)
-        reward, q = super().worth(batch, noise, n, anchors)
-        return reward, q - walls.STRAYING_COST * self.units.reward_size * excess / self.move
+    def prepare(self, batch: Batch) -> Batch:
+        reward = batch.reward / self.units.reward_scale
+        state = self.observations(batch.next_observation)
+        seen = torch.cat([self.seen, torch.column_stack([state, reward * ~batch.terminal, reward])])
+        self.seen.copy_(torch.stack(seen.aminmax(dim=0)))  # in place, for a CUDA graph
+        return super().prepare(batch)
+
+    def losses(self, batch: Batch, noise: Noise, progress: Tensor) -> tuple:
+        loss, metrics = super().losses(batch, noise, progress)
+        if not self.has_model:
+            del metrics["model_loss"], metrics["reward_loss"]  # constants, which train nothing
+        return loss, metrics
+
+    def generate(self, x0: Tensor, *given: Tensor) -> Tensor:
+        if self.has_payoffs:  # Its flag has a second height, for the best that an ending pays.
+            x = self.ema.flow.sample(x0, *given)
+            x = uhm.augment(x[..., :-1], x[..., -1] / FLAG * self.settings.terminal_flag)
+        else:
+            x = super().generate(x0, *given)
+        x = torch.where(self.rounded, BIT * x.sign(), x)
+        if self.settings.clip_futures:
+            x = torch.cat([x[..., :-1].clamp(*self.seen[:, :-2]), x[..., -1:]], dim=-1)
+        return x
+
+    def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> Pair:
+        settings, excess = self.settings, None
+        if settings.anchor_futures and not self.futures_are_logged:
+            x1, excess = walls.anchored(x1, batch.next_observation)
+        reward, q = super().worth(batch, noise, n, x1)
+        recurring, any_reward = self.seen[:, -2], self.seen[:, -1]
+        if settings.clip_futures:
+            reward = reward.clamp(*(recurring if self.has_payoffs else any_reward))
+        if settings.clip_values:
+            q = q.clamp(*torch.cat([recurring / (1 - settings.gamma), any_reward]).aminmax())
+        if self.has_payoffs:  # An ending is a state that pays for ever.
+            payoff = self.flow.payoff(x1, self.seen) / max(settings.gamma, 1e-9)
+            reward, q = reward + (1 - settings.gamma) * payoff, q + payoff
+        if excess is not None:
+            q = q - walls.STRAYING_COST * self.units.reward_size * excess / self.move
+        return reward, q
+
+    def frozen_q(self, batch: Batch, action: Tensor) -> Tensor:
+        q = super().frozen_q(batch, action)
+        if self.settings.alpha_unit == "return":
+            return q
+        s, a = batch.observation[:64], batch.action[:64]  # How far does another action move Q?
+        effect = (self.ema.critic(s, a) - self.ema.critic(s, a.roll(1, 0))).mean(0).abs().mean()
+        is_unknown = (a == a[0]).all()  # Then Q's slope is noise, which must not be magnified.
+        return q / (1e-4 + effect / self.critic.scale + is_unknown)
+
+    # ----- Questions -----
+
+    def read(self, observations: Any, actions: Any) -> Pair:
+        if self.layout.chunk > 1 and np.size(actions) % self.settings.action_dim == 0:
+            actions = np.reshape(actions, (-1, self.settings.action_dim))
+        return super().read(vectors(observations, self.units), actions)
 
     def plan(self, observations: Any) -> np.ndarray:
         actions = super().act(vectors(observations, self.units))
-        return actions.reshape(*actions.shape[:-1], self.args.chunk, -1)
+        chunk = self.layout.chunk
+        return actions.reshape(*actions.shape[:-1], chunk, actions.shape[-1] // chunk)
 
     def act(self, observations: Any) -> np.ndarray:
-        if self.args.chunk > 1:
+        if self.layout.chunk > 1:
             problem = "act gives only the first action of a chunk, which scores worse"
             warnings.warn(f"{problem}: use `for action in agent.plan(observation)`", stacklevel=2)
         return self.plan(observations)[..., 0, :]
+
+    def predict(self, observations: Any, actions: Any, n: Any) -> tuple:
+        require(self.algo == "uhm", f"predict needs a horizon model, and {self.algo} trains none")
+        futures, has_ended = super().predict(observations, actions, n)
+        futures[..., self.units.observation_scale.isinf().numpy()] = np.nan  # hidden joints
+        return (futures + self.layout.origin if self.layout.origin else futures), has_ended
+
+    @torch.no_grad()
+    def predict_reward(self, observations: Any, actions: Any) -> np.ndarray:
+        """With what an ending may pay."""
+        require(self.has_model, f"predict_reward needs a reward net, and {self.algo} trains none")
+        if not self.has_payoffs:
+            return super().predict_reward(observations, actions)
+        observation, action = self.read(observations, actions)
+        reward = self.reward(observation, action)[..., 0].clamp(*self.seen[:, -2])
+        reward += self.flow.mean_payoff(nn.functional.pad(observation, (0, 1)), action, self.seen)
+        return reward.numpy(force=True) * self.units.reward_scale
+
+
+def has_model(agent: Agent) -> bool:
+    return getattr(agent, "has_model", True)

@@ -8,13 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-import uhm
 from uhm import Agent, Batch, Hyperparameters, InputError, Units, require
-from uhm_extras.agents.queries import undo
+from uhm_extras.data.units import layout_of, undo
 from uhm_extras.optional import optional
 
 Policy = Callable[[Tensor], Any]  # raw float32 observations (N, O) to raw actions (N, A)
-FUNCTION = "a function"  # the `policy` setting of a run that was passed one
 
 
 class Given(nn.Module):
@@ -42,8 +40,7 @@ def follow(agent: Any, policy: Policy) -> None:
 
     @torch.no_grad()
     def choose(observation: Tensor) -> Tensor:
-        with torch.autocast(device.type, enabled=False):
-            chosen = policy(undo(observations, observation.to(device)))
+        chosen = policy(undo(observations, observation.to(device)))
         chosen = torch.as_tensor(chosen, dtype=torch.float32, device=device)
         shape = len(observation), len(actions.scale)
         problem = f"the policy must give actions of shape {shape}, not {tuple(chosen.shape)}"
@@ -52,18 +49,14 @@ def follow(agent: Any, policy: Policy) -> None:
 
     is_finite = choose(torch.zeros(2, len(observations.scale))).isfinite().all()
     require(is_finite, "the policy's actions hold NaN or infinity")
-    agent.actor.choose = agent.ema["actor"].choose = choose
+    agent.actor.choose = agent.ema.actor.choose = choose
 
 
-def saved_policy(path: Path, units: Units, device: str) -> Policy:
-    require(path.suffix != ".pt2", f"loading {path} could run code: give its run, or an .onnx file")
-    if path.suffix == ".onnx":
-        return exported_policy(path, units)
-    other: Agent = uhm.load(path, device)
+def agents_policy(other: Agent, path: Path, units: Units) -> Policy:
     size, theirs = len(units.observation_centre), other.settings.observation_dim
     require(size == theirs, f"{path} takes observations of size {theirs}, and the data has {size}")
-    problem = f"{path} has the layout {other.units.layout}, and the data {units.layout}"
-    require(other.units.layout == units.layout, problem)
+    layouts = layout_of(other.units), layout_of(units)
+    require(layouts[0] == layouts[1], f"{path} has {layouts[0]}, and the data {layouts[1]}")
     return lambda raw: undo(other.actions, other.actor.act(other.observations(raw), other.critic))
 
 
@@ -76,7 +69,7 @@ def exported_policy(path: Path, units: Units) -> Policy:
     except Exception as error:  # Its errors have no common class.
         raise InputError(f"{path} is not an ONNX policy: {error}") from error
     shapes = {entry.name: entry.shape[1:] for entry in session.get_inputs()}
-    wanted = units.layout.get("keys") or {next(iter(shapes)): [len(units.observation_centre)]}
+    wanted = layout_of(units).keys or {next(iter(shapes)): [len(units.observation_centre)]}
     require(shapes == wanted, f"{path} takes {shapes}, and the data has {wanted}")
     edges = np.cumsum([np.prod(shape) for shape in wanted.values()])[:-1]
 

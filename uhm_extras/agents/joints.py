@@ -6,6 +6,7 @@ at the cube, and grasps the air. The gripper's pose stays in view, and actions c
 
 import math
 import re
+from dataclasses import replace
 
 from uhm import Units, require
 
@@ -21,4 +22,4 @@ def hidden(units: Units, env_id: str) -> Units:
     require(has_arm(env_id), "--hide-joints needs a cube, scene or puzzle --env-id of OGBench's")
     scale, stride = units.observation_scale.clone(), units.stride.clone()
     scale[JOINTS], stride[JOINTS] = math.inf, 0.02  # the stride of what never moves
-    return units._replace(observation_scale=scale, stride=stride)
+    return replace(units, observation_scale=scale, stride=stride)

@@ -7,7 +7,6 @@ and the action alone. They know the arm and the table, but not the task or the p
 
 import math
 import re
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -76,6 +75,7 @@ class WithLandmarks(nn.Module):
 
     def __init__(self, env_id: str, units: Units):
         super().__init__()
+        require(has_arm(env_id), "--landmarks needs a cube, scene or puzzle --env-id of OGBench's")
         self.objects, self.observation_size = objects_of(env_id), len(units.observation_centre)
         self.centre = nn.Buffer(units.observation_centre[JOINTS.stop :].clone(), persistent=False)
         self.scale = nn.Buffer(units.observation_scale[JOINTS.stop :].clone(), persistent=False)
@@ -89,11 +89,3 @@ class WithLandmarks(nn.Module):
             move = inputs[..., self.observation_size :].unflatten(-1, (-1, ACTION_SIZE)).sum(-2)
             features.append(self.objects(position + REACH * move[..., :3], yaw, objects))
         return torch.cat(features, dim=-1)
-
-
-def add(net: Any, env_id: str, units: Units) -> None:
-    """Put the features before an MLP's first layer, so data, model and exports need no change."""
-    require(has_arm(env_id), "--landmarks needs a cube, scene or puzzle --env-id of OGBench's")
-    first, features = net.layers[0], WithLandmarks(env_id, units)
-    size = features(torch.zeros(first[0].in_features)).numel()
-    first[0] = nn.Sequential(features, nn.Linear(size, first[0].out_features))

@@ -16,8 +16,8 @@ from uhm_extras.agents import given
 from uhm_extras.data import holdout, sources
 from uhm_extras.reports import pictures, tables
 from uhm_extras.reports.report import Report
-from uhm_extras.runs import envs, starts
-from uhm_extras.settings import AllSettings, completed
+from uhm_extras.runs import envs, requests, starts, stored
+from uhm_extras.settings import GIVEN, AllSettings, all_settings
 
 
 @dataclass
@@ -41,10 +41,10 @@ class Options:
 
 
 def environment_settings(options: Options, agent: uhm.Agent) -> AllSettings:
-    settings = completed(agent.args)
+    settings = all_settings(agent.args)
     settings.time_limit = options.time_limit or settings.time_limit
     if options.env_id:
-        named = uhm.Args(options.env_id)
+        named = requests.Args(options.env_id)
         if named.env_id != settings.env_id or "-task" in options.env_id:
             settings.env_id, settings.task = named.env_id, named.task
         return settings
@@ -57,11 +57,10 @@ def environment_settings(options: Options, agent: uhm.Agent) -> AllSettings:
 
 
 def show_report(options: Options, agent: uhm.Agent, path: Path) -> None:
-    settings = completed(agent.args)
+    settings = all_settings(agent.args)
     if options.dataset:
         settings.dataset, settings.dataset_episodes = options.dataset, None
-    run = uhm.read_checkpoint(options.path).get("run", {})
-    trained_on = run.get("identity", {}).get("data fingerprint")
+    trained_on = stored.read(options.path).get("identity", {}).get("data fingerprint")
     problem = "the run's data came from Python: save it by np.savez, and give it as --dataset"
     require(settings.dataset or settings.task, problem)
     has_env = settings.env_id and ":" not in settings.env_id
@@ -85,10 +84,10 @@ def show_agent(options: Options) -> None:
         require(count is None or count > 0, f"--{flag} must be at least 1")
     if options.video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "egl")  # MuJoCo reads this when it is imported.
-    agent = uhm.load(options.path, options.device)
-    valued = completed(agent.args).policy
-    if valued and valued != given.FUNCTION:
-        policy = given.saved_policy(Path(valued).expanduser(), agent.units, options.device)
+    agent = stored.load(options.path, options.device)
+    valued = all_settings(agent.args).policy
+    if valued and valued != GIVEN:
+        policy = stored.load_policy(valued, agent.units, options.device)
         given.follow(agent, policy)
     drawings = {pictures.video: options.video, pictures.futures: options.futures}
     drawings[pictures.errors] = options.errors
@@ -112,8 +111,8 @@ def show_agent(options: Options) -> None:
         if options.episodes or not any(drawings.values()):
             episodes = options.episodes or agent.args.eval_episodes or 50
             scores = uhm.evaluate(agent, env, episodes)
-            rates = [f"{key} {scores[key]:.1%}, " for key in scores if key.startswith("success")]
             about = f"{envs.name_of(env)} after {int(agent.step):,} updates, {episodes} episodes"
+            rates = [f"{key} {scores[key]:.1%}, " for key in sorted(scores) if "success" in key]
             print(f"{about}: {''.join(rates)}return {scores['return']:.1f}")
 
 

@@ -29,9 +29,9 @@ from uhm import require
 from uhm_extras.data import fetch, sources
 from uhm_extras.optional import optional
 from uhm_extras.processes import usable_cores
-from uhm_extras.reports.tables import REPORTS, paper_scores
-from uhm_extras.runs import envs, starts, together, upgrade
-from uhm_extras.settings import OGBENCH, AllSettings, completed, deciding
+from uhm_extras.reports.tables import paper_scores, read_files
+from uhm_extras.runs import envs, inputs, requests, stored, together, training
+from uhm_extras.settings import AllSettings, all_settings
 
 VARIANTS = {algo: f"--algo {algo}" for algo in ("uhm", "td", "dtd", "mbtd", "ghm")} | {
     "no-schedule": "--schedule-fraction 0",
@@ -73,36 +73,30 @@ class Job:
     flags: list[str]
 
     def args(self) -> uhm.Settings:
-        return uhm.parse(self.flags)
+        return requests.parse(self.flags)
 
     @functools.cached_property
     def settings(self) -> AllSettings:
         """Checked here, where a login node may lack the device that the job will have."""
-        return completed(uhm.parse([*self.flags, "--device", "cpu"]))
+        return requests.parse([*self.flags, "--device", "cpu"])
 
     def is_done(self) -> bool:
-        """One that was finished with other settings is not: uhm.py refuses it, and says why."""
-        if not (self.folder / "result.json").exists():
+        """The checkpoint decides. A job that is not done is run, and that says or mends why."""
+        try:
+            read_files(self.folder)
+            saved = stored.read(self.folder)
+            asked = inputs.identified(self.settings)
+        except (OSError, ValueError):
             return False
-        config = json.loads((self.folder / "config.json").read_bytes())
-        stored = {name: x for name, x in config.items() if name not in REPORTS} | {"device": "cpu"}
-        asked = vars(self.settings)
-        if config["format_version"] == 1:
-            stored = upgrade.upgrade_settings(stored)
-        if config["format_version"] == 1 or not config["code"]["hash"]:
-            asked = upgrade.with_stored_defaults(asked, stored)
-        if asked["init_from"]:
-            parent = uhm.read_checkpoint(asked["init_from"])
-            asked = vars(starts.inherited(self.settings, parent))
-        if asked["policy"]:
-            asked = asked | {"beta": 0.0, "policy_noise": 0.0}
-        source = config["data"]["origin"].split()[0]
-        same_data = stored.get("dataset") == asked["dataset"]
-        if same_data and asked["dataset"]:  # Another file may have taken its place.
-            same_data = config["data"]["fingerprint"] == fingerprint(self.settings)
+        theirs, config = stored.settings_of(saved), stored.config_of(saved)
+        if theirs.began_in and not theirs.inputs:  # It kept no hashes.
+            theirs.inputs = asked.inputs
+        if asked.dataset:
+            is_same_data = saved["identity"]["data fingerprint"] == fingerprint(asked)
         else:
-            same_data &= asked["data_source"] in ("auto", source)
-        return same_data and deciding(completed(stored)) == deciding(completed(asked))
+            is_same_data = asked.data_source in ("auto", config["data"]["origin"])
+            is_same_data &= not theirs.dataset
+        return is_same_data and theirs.deciding() == asked.deciding()
 
 
 def fingerprint(settings: AllSettings) -> str | None:
@@ -115,7 +109,7 @@ def fingerprint(settings: AllSettings) -> str | None:
 @functools.cache
 def fingerprint_of(stamp: int | None, **given: Any) -> str | None:
     """Each version of a file is read once. If it cannot be, its jobs will say why."""
-    settings = completed(given)
+    settings = all_settings(given)
     try:
         with envs.open_env(settings) or contextlib.nullcontext() as env:
             limit = settings.time_limit or envs.own_time_limit(env)
@@ -138,7 +132,7 @@ class Team:
     def __call__(self) -> None:
         """On a Slurm node. The runs are in this process, so that submitit can requeue it."""
         if len(self.jobs) == 1:
-            uhm.train(self.jobs[0].args())
+            training.train(self.jobs[0].args())
         else:
             finished = together.train_folders([job.folder for job in self.jobs])
             require(finished, "a run failed: see output.log in its folder")
@@ -169,11 +163,11 @@ def expand(sweep: Sweep, common: list[str]) -> list[Job]:
         require(is_custom or name in VARIANTS, problem)
         is_folder = name.strip(". ") and not re.search(r"[/\\:]", name)
         require(is_folder, f"the variant's name '{name}' cannot name a folder in --out")
-        named = uhm.Args(env or None, task=task or None, device="cpu")
+        named = requests.Args(env or None, task=task or None, device="cpu")
         label, own = named.env_id or "own-data", ["--seed", str(seed)]
-        if named.env_id in OGBENCH:
+        if named.env_id in uhm.ENVIRONMENTS:
             label, own = f"{label}-task{named.task}", ["--task", str(named.task), *own]
-        if getattr(named, "shards", False):
+        if named.shards:
             label, own = f"{label}-100m", ["--shards", *own]
         if named.env_id:
             own = ["--env-id", named.env_id, *own]
@@ -184,7 +178,7 @@ def expand(sweep: Sweep, common: list[str]) -> list[Job]:
         require(first.flags == job.flags, f"two different jobs would share {folder}: rename one")
         if not job.settings.dataset:
             require(env, "give --envs or --dataset")
-            require(named.env_id in OGBENCH, f"{env} is not an OGBench dataset or a suite")
+            require(named.env_id in uhm.ENVIRONMENTS, f"{env} is not an OGBench dataset or a suite")
     return list(jobs.values())
 
 

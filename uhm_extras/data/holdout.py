@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uhm import Dataset, require
-from uhm_extras.data.linking import episode_ends, view_of
+from uhm import require
+from uhm_extras.data.linking import Episodes, episode_ends, view_of
 
 MOST_ROWS = 4096
 
 
-def split(dataset: Dataset, episodes: int) -> tuple[Dataset, Tensor | None]:
+def split(dataset: Episodes, episodes: int) -> tuple[Episodes, Tensor | None]:
     """The data to train on, and rows of the held-out episodes.
 
     Those are spread evenly over the file, since data is often recorded from bad to good.

@@ -1,22 +1,81 @@
-"""From checked flat arrays to the linked rows of a uhm.Dataset."""
+"""From checked flat arrays to linked rows."""
 
 import copy
-from typing import Any
+from dataclasses import replace
+from hashlib import sha256
+from typing import Any, cast
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
-from uhm import FLAG, Dataset, Row, require
+from uhm import FLAG, AugmentedDataset, Row, Units, require
 from uhm_extras.data import endings, formats
+from uhm_extras.data.units import make_units
 
 Linked = tuple[np.ndarray, ...]  # states, successors, actions, rewards and ends
+MEASURED = 500_000  # moves that give the observations' moments; more would only take memory
 
 
-def link(source: Any) -> tuple[Linked, Row]:
-    """The rows, and the units that uhm.py does not measure."""
+class Episodes(AugmentedDataset):
+    """Rows that know where episodes end. Any rows past `ends` serve only as an s'."""
+
+    def __init__(self, linked: Linked, scale_floor: float = 0.0):
+        states, successors, actions, rewards, ends = map(torch.from_numpy, linked)
+        self.scale_floor = scale_floor
+        super().__init__(states, successors, actions, rewards)
+        self.ends = nn.Buffer(ends)
+        self.rows = self.rows[self.rows < len(ends)]
+        digest = sha256(f"{scale_floor:g}".encode())
+        for tensor in states, successors, actions[: len(ends)], rewards[: len(ends)]:
+            digest.update(tensor.numpy().ravel().data)
+        self.summary |= {"origin": "arrays", "rows": len(ends)}
+        self.summary["fingerprint"] = digest.hexdigest()[:16]
+
+    def measure(self, moves: Tensor) -> Units:
+        """A user's data may also have constant columns, busy switches, and any rewards."""
+        some = moves.repeat(2) if len(moves) == 1 else moves  # One move has no spread.
+        if len(moves) > MEASURED:
+            drawn = np.random.default_rng(0).integers(len(moves), size=MEASURED)
+            some = moves[np.sort(drawn)]
+        units, batch = super().measure(some), self.batch(some)
+        low, high = self.states[:, :-1].aminmax(dim=0)
+        scale = torch.where(low < high, units.observation_scale, 1)
+        move = (batch.next_observation - batch.observation).std(0) / scale
+        units.stride[:-1] = (2 * move).clamp(0.02, 1).maximum(move / 2)
+
+        ends = self.states[self.successors[moves], -1] > 0
+        reward_scale = float(self.rewards[moves].abs().max()) or 1.0
+        rewards = self.rewards[moves].double() / reward_scale
+        largest_recurring = float((rewards * ~ends).abs().max())
+        return replace(
+            units,
+            observation_scale=scale,
+            reward_scale=reward_scale,
+            reward_size=max(float(rewards.abs().mean()), largest_recurring / 4),
+            mean_reward=float(rewards.mean()),
+            terminal_rate=float(ends.double().mean()),
+        )
+
+
+def link(source: Any, scale_floor: float = 0.0) -> Episodes:
+    """uhm.Dataset."""
     flat = formats.flat_arrays(source)
-    units = action_units(flat["actions"]) | {"layout": flat["layout"]}
-    return linked_rows(flat), units
+    own_units = action_units(flat["actions"]) | flat["layout"]
+    dataset = Episodes(linked_rows(flat), scale_floor)
+    dataset.units = make_units(**vars(dataset.units) | own_units)
+    return dataset
+
+
+def with_ends(dataset: AugmentedDataset, ends: Tensor | None = None) -> Episodes:
+    """A view of any rows, with their episodes' ends. By default, those are the timeouts."""
+    view = view_of(cast(Episodes, dataset))
+    if ends is None and not hasattr(view, "ends"):
+        ends = (view.successors == torch.arange(len(view.states))) & (view.states[:, -1] == 0)
+        ends[-1] = True
+    if ends is not None:
+        view.ends = nn.Buffer(ends)
+    return view
 
 
 def linked_rows(flat: dict[str, Any]) -> Linked:
@@ -58,7 +117,7 @@ def action_units(actions: np.ndarray) -> Row:
     return {"action_centre": torch.tensor(centre), "action_scale": torch.tensor(scale)}
 
 
-def episode_ends(dataset: Dataset) -> torch.Tensor:
+def episode_ends(dataset: Episodes) -> torch.Tensor:
     """`dataset.ends`, but for the terminals after which the same recording goes on."""
     states, successors, ends = (
         x.numpy(force=True) for x in (dataset.states, dataset.successors, dataset.ends)
@@ -69,7 +128,7 @@ def episode_ends(dataset: Dataset) -> torch.Tensor:
     return torch.from_numpy(ends).to(dataset.ends.device)
 
 
-def view_of(dataset: Dataset) -> Dataset:
-    """A Dataset on the CPU that can be changed by assignment, and shares the rows until then."""
+def view_of(dataset: Episodes) -> Episodes:
+    """A dataset on the CPU that can be changed by assignment, and shares the rows until then."""
     shared = {id(tensor): tensor for tensor in dataset.buffers()}
     return copy.deepcopy(dataset, shared).cpu()

@@ -8,6 +8,7 @@ import multiprocessing
 import re
 import sys
 import tempfile
+import uuid
 from collections.abc import Generator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -198,4 +199,4 @@ def write_dataset(name: str, episodes: int, path: Path) -> None:
         key: np.concatenate([episode.pop(key) for episode in recorded]) for key in list(recorded[0])
     }
     np.savez_compressed(content := io.BytesIO(), **arrays, format_version=1)
-    write_whole(path, content.getvalue())
+    write_whole(path, content.getvalue(), uuid.uuid4())  # Many jobs may make it at once.

@@ -1,40 +1,52 @@
-"""The Dataset that a run's settings ask for: OGBench's, a file's, or the caller's own."""
+"""The dataset that a run's settings ask for: OGBench's, a file's, or the caller's own."""
 
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 import uhm
-from uhm import Dataset, require
+from uhm import AugmentedDataset, require
 from uhm_extras import chunks
 from uhm_extras.data import fetch, formats
+from uhm_extras.data.linking import Episodes, link, with_ends
 from uhm_extras.settings import AllSettings
 
 
-def read(settings: AllSettings, data: Any, env: Any, time_limit: int | None) -> Dataset:
+def read(settings: AllSettings, data: Any, env: Any, time_limit: int | None) -> Episodes:
     steps = read_steps(settings, data, env, time_limit)
     return chunks.chunked(steps, settings.chunk, settings.gamma)
 
 
-def read_steps(settings: AllSettings, data: Any, env: Any, time_limit: int | None) -> Dataset:
-    if isinstance(data, Dataset):
+def read_steps(settings: AllSettings, data: Any, env: Any, time_limit: int | None) -> Episodes:
+    if isinstance(data, AugmentedDataset):
         problem = "dataset_episodes cannot shorten a Dataset: pass train the arrays themselves"
         require(not settings.dataset_episodes, problem)
-        return data
+        return with_ends(data)
     data = settings.dataset if data is None else data
     if data is None and settings.shards:
         with fetch.joined_shards(settings) as path:
-            return uhm.read_ogbench(path, settings, env)
+            return read_ogbench(path, settings, env)
     if data is None:
-        return uhm.read_ogbench(fetch.any_file(settings), settings, env)
+        return read_ogbench(fetch.any_file(settings), settings, env)
     options = time_limit, settings.dataset_episodes, settings.as_stated
     if isinstance(data, str | Path):
         path = Path(data).expanduser()
         flat = formats.read_file(path, *options)
         with formats.naming(path):
-            dataset = Dataset(flat)
+            dataset = link(flat)
         dataset.summary["origin"] = f"file {path.name}"
     else:
         flat = formats.flat_arrays(data, *options)
-        dataset = Dataset(flat)
+        dataset = link(flat)
     print(*flat.report, sep="\n")
     return dataset
+
+
+def read_ogbench(path: Path, settings: AllSettings, env: Any) -> Episodes:
+    dataset = uhm.read_ogbench(path, settings, env)
+    if "-regenerated-" in path.name:
+        dataset.summary["origin"] = "regenerated"
+    with np.load(path) as file:
+        return with_ends(dataset, torch.from_numpy(file["terminals"][: len(dataset.states)] != 0))

@@ -10,7 +10,7 @@ import torch
 
 import uhm
 from uhm import Agent, require
-from uhm_extras.agents.queries import vectors
+from uhm_extras.data.units import layout_of, vectors
 from uhm_extras.optional import optional
 from uhm_extras.reports.tables import Group, shared_and_own
 from uhm_extras.runs.envs import name_of
@@ -27,7 +27,7 @@ def rollouts(
 ) -> list[list[Step]]:
     """The steps of the first episodes of an evaluation."""
     recorded: list[list[Step]] = []
-    origin = agent.units.layout.get("origin", np.float32(0))
+    origin = layout_of(agent.units).origin or np.float32(0)
 
     class Recorder(optional("gymnasium").Wrapper):  # type: ignore[misc]
         def reset(self, **options: Any) -> Any:
@@ -111,7 +111,7 @@ def futures(agent: Agent, env: Any, path: Path) -> None:
     (episode,) = rollouts(agent, env, 1)
     horizons = np.unique(np.linspace(1, agent.final_k_max, 4).round().astype(int)).tolist()
     starts = episode[
-        :: max(len(episode) // 8, round(1.6 * horizons[-1] * agent.units.layout.get("chunk", 1)))
+        :: max(len(episode) // 8, round(1.6 * horizons[-1] * layout_of(agent.units).chunk))
     ]
     panels = figure.subplots(1, 2)
     low, high = (
@@ -161,7 +161,7 @@ def futures(agent: Agent, env: Any, path: Path) -> None:
 def prediction_errors(agent: Agent, env: Any, episodes: int = 5) -> dict[int, tuple[float, float]]:
     """For each n, the RMS error in standard units of a model sample, and of staying put."""
     torch.manual_seed(0)
-    recorded, chunk = rollouts(agent, env, episodes), agent.units.layout.get("chunk", 1)
+    recorded, chunk = rollouts(agent, env, episodes), layout_of(agent.units).chunk
     scale, errors = agent.units.observation_scale.numpy(), {}
     for n in range(1, agent.final_k_max + 1):
         spans = [

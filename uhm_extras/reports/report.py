@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uhm import Agent, Dataset
+from uhm import Agent
 from uhm_extras.agents import audit
 from uhm_extras.agents.audit import rms
-from uhm_extras.agents.queries import undo
+from uhm_extras.agents.extended import has_model
 from uhm_extras.data.doubts import residuals
+from uhm_extras.data.linking import Episodes
 from uhm_extras.reports.pictures import new_figure
 
 SAMPLES = 19  # A real value falls inside all but the outer two of these 80% of the time.
@@ -32,7 +33,7 @@ class Finding:
 class Report:
     """Each method draws one panel, and adds its findings."""
 
-    def __init__(self, agent: Agent, dataset: Dataset, rows: Tensor, path: Path):
+    def __init__(self, agent: Agent, dataset: Episodes, rows: Tensor, path: Path):
         self.agent, self.dataset = agent, dataset.to(agent.step.device)
         rows = rows.to(agent.step.device)
         self.rows = audit.spread_over(rows[self.dataset.successors[rows] != rows], 4096)
@@ -41,7 +42,7 @@ class Report:
         with audit.same_noise(agent):
             self.batch = audit.standard_rows(agent, self.dataset, self.rows)
             self.goes_on = self.batch.terminal == 0
-            panels = [self.rewards] if "flow" in agent.ema else []
+            panels = [self.rewards] if has_model(agent) else []
             if audit.has_horizon_model(agent):
                 self.next = audit.futures(
                     agent, self.batch.observation, self.batch.action, 1, SAMPLES
@@ -123,8 +124,8 @@ class Report:
     def rewards(self, axes: Any) -> None:
         """Where the model has payoffs, those are part of the endings."""
         agent, batch = self.agent, self.batch
-        guess = undo(agent.rewards, agent.reward(batch.observation, batch.action)[:, 0])
-        real = undo(agent.rewards, batch.reward)
+        guess = agent.units.reward_scale * agent.reward(batch.observation, batch.action)[:, 0]
+        real = agent.units.reward_scale * batch.reward
         error, spread = rms(guess - real), rms(real - real.mean())
         figures = f"the RMS error is {error:.3g}, and the rewards' spread {spread:.3g}"
         is_wrong = error > 0.7 * spread + 0.02 * agent.units.reward_scale
@@ -135,7 +136,9 @@ class Report:
 
     def values(self, axes: Any) -> None:
         agent, dataset, gamma = self.agent, self.dataset, self.agent.settings.gamma
-        q = undo(agent.rewards, agent.critic(self.batch.observation, self.batch.action).mean(0))
+        q = agent.units.reward_scale * agent.critic(self.batch.observation, self.batch.action).mean(
+            0
+        )
         rewards = dataset.rewards[dataset.rows]
         ends = dataset.states[dataset.successors[dataset.rows], -1] > 0
         low, high = map(float, torch.cat([rewards[~ends] / (1 - gamma), rewards[ends]]).aminmax())

@@ -15,13 +15,15 @@ from scipy import stats
 from tabulate import tabulate
 
 import uhm
-from uhm_extras.agents.given import FUNCTION
+from uhm_extras.agents.baselines import BASELINES
 from uhm_extras.runs.upgrade import upgrade_settings
-from uhm_extras.settings import DEFAULTS, FREE, Args
+from uhm_extras.settings import DEFAULTS, FREE, GIVEN, all_settings, defaults
 
 # Settings that may differ between runs that are averaged together.
-POOLED = {"seed", "task", "device", *FREE, *uhm.FREE_SETTINGS.split()}
-REPORTS = {"data", "versions", "format_version", "code", "hardware"}  # the rest of config.json
+POOLED = {"seed", "task", "threads", "began_in", *FREE}
+# The entries of config.json that are no settings.
+REPORTS = {"data", "versions", "format_version", "code", "hardware", "parts", "wandb_id"}
+OUR_CLASSES = {"Agent", "Extended", *(kind.__name__ for kind in BASELINES.values())}
 LEGEND = (
     "Success in % (or the return), the mean of the last three evaluations, averaged over tasks "
     "within a seed; then the mean ± the sample standard deviation over (so many) seeds. "
@@ -64,6 +66,13 @@ def paper_scores() -> dict[str, dict[str, str]]:
         return {row["env"]: row for row in csv.DictReader(file)}
 
 
+def read_files(folder: Path) -> tuple[dict[str, Any], dict[str, Any], list[dict[str, Any]]]:
+    """A finished run's config, result and log."""
+    config, result = (json.loads((folder / x).read_bytes()) for x in ("config.json", "result.json"))
+    lines = (folder / "metrics.jsonl").read_bytes().splitlines()
+    return config, result, [json.loads(line) for line in lines if line.strip()]
+
+
 def read_runs(root: Path) -> tuple[list[Run], list[str]]:
     """The finished runs below a folder, and a note on each other one."""
     finished, notes = [], []
@@ -75,20 +84,13 @@ def read_runs(root: Path) -> tuple[list[Run], list[str]]:
             notes.append(f"{state}: {folder}")
             continue
         try:
-            config, result = (
-                json.loads((folder / name).read_bytes()) for name in ("config.json", "result.json")
-            )
-            rows = [
-                json.loads(line)
-                for line in (folder / "metrics.jsonl").read_bytes().splitlines()
-                if line.strip()
-            ]
+            config, result, rows = read_files(folder)
             if result["format_version"] > uhm.FORMAT_VERSION:
                 notes.append(f"from a newer uhm: {folder}")
             elif not result["evaluations"]:
                 notes.append(f"not evaluated: {folder}")
             else:
-                config = upgrade_settings(config) if config["format_version"] == 1 else config
+                config = upgrade_settings(config, config["format_version"])
                 finished.append((DEFAULTS | config, result["return"], result, rows))
         except (OSError, ValueError, KeyError) as error:
             notes.append(f"unreadable: {folder} ({error!r})")
@@ -123,14 +125,17 @@ def data_label(config: dict[str, Any]) -> str:
 
 def variant_label(config: dict[str, Any]) -> str:
     """The algorithm and preset, and each setting that departs from that preset's."""
-    defaults = Args(config["env_id"], preset=config["preset"], device="cpu")
-    named_elsewhere = POOLED | {"algo", "eval_episodes"}
-    usual = {key: value for key, value in vars(defaults).items() if key not in named_elsewhere}
-    changed = [key for key in usual if config.get(key, usual[key]) != usual[key]]
-    changed += sorted(config.keys() - vars(defaults).keys() - REPORTS)  # a user's own
-    changes = [f"{key}={config[key]}" for key in changed]
-    if config.get("policy") == FUNCTION:  # Nothing tells whether two runs were given the same one.
-        changes.append(Path(config["run_dir"]).name)
+    preset = {"preset": config["preset"]}
+    usual = vars(all_settings(defaults(config["env_id"], preset) | preset | {"device": "cpu"}))
+    named_elsewhere = POOLED | REPORTS | {"algo", "eval_episodes", "inputs", "policy"}
+    keys = [*usual, *sorted(config.keys() - usual.keys())]  # The last are a user's own.
+    changed = [key for key in keys if config.get(key, usual.get(key)) != usual.get(key)]
+    changes = [f"{key}={config[key]}" for key in changed if key not in named_elsewhere]
+    changes += [name for name in config.get("parts", []) if name not in OUR_CLASSES]
+    changes += [f"{name} {content[:8]}" for name, content in (config.get("inputs") or {}).items()]
+    if config.get("began_in") and not config.get("inputs"):  # It kept paths, and no hashes.
+        changes += [f"{key}={config[key]}" for key in ("init_from", "policy") if config.get(key)]
+        changes += [Path(config["run_dir"]).name] * (config.get("policy") == GIVEN)
     return ", ".join([config["algo"], f"{config['preset']} preset", *changes])
 
 

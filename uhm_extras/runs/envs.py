@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from uhm import Dataset, InputError, Units, make_env, require
+from uhm import InputError, Units, make_env, require
 from uhm_extras.data import dicts
 from uhm_extras.data.doubts import trust
+from uhm_extras.data.linking import Episodes
+from uhm_extras.data.units import layout_of
 from uhm_extras.optional import optional
 from uhm_extras.settings import AllSettings
 
@@ -43,13 +45,6 @@ def open_env(
         print(f"warning: {problem}. --time-limit sets another", file=sys.stderr)
     if limit not in (None, own_time_limit(env)):
         env = optional("gymnasium").wrappers.TimeLimit(env, limit)
-    return env
-
-
-def with_old_margins(env: Any) -> Any:
-    """From MuJoCo 3.5 on, two bodies' contact margins add up. In OGBench's ant data they do not."""
-    if optional("mujoco").mj_version() >= 350:
-        env.unwrapped.model.geom_margin /= 2
     return env
 
 
@@ -91,10 +86,11 @@ def first_observation(env: Any) -> Any:
     return result[0]
 
 
-def check_agreement(env: Any, dataset: Dataset) -> None:
+def check_agreement(env: Any, dataset: Episodes) -> None:
     """Data that was scaled or rearranged on its way to the file would get a false score."""
     units, name = dataset.units, name_of(env)
-    keys = units.layout.get("keys", {})
+    layout = layout_of(units)
+    keys = layout.keys
     problem = f"the data has dict observations, joined in the order {', '.join(keys)}"
     is_keyed = isinstance(first_observation(env), Mapping | tuple)
     trust(len(keys) < 2 or is_keyed, f"{problem}, and {name} gives vectors in an order of its own")
@@ -112,13 +108,9 @@ def check_agreement(env: Any, dataset: Dataset) -> None:
     trust(not (fills_unit_box and is_other_box or is_far), f"{problem}: undo any scaling")
 
     space = env.observation_space
-    if (
-        not units.layout.keys() & {"keys", "origin"}
-        and space.shape == units.observation_scale.shape
-    ):
-        states = dataset.states[dataset.rows[:: len(dataset.rows) // 5000 + 1], :-1].numpy(
-            force=True
-        )
+    if not (layout.keys or layout.origin) and space.shape == units.observation_scale.shape:
+        rows = dataset.rows[:: len(dataset.rows) // 5000 + 1]
+        states = dataset.states[rows, :-1].numpy(force=True)
         slack = 0.1 * (np.float64(space.high) - space.low)
         outside = ((states < space.low - slack) | (states > space.high + slack)).mean(0)
         problem = f"{outside.max():.0%} of the data's observations lie outside the space of {name}"
@@ -128,14 +120,15 @@ def check_agreement(env: Any, dataset: Dataset) -> None:
 def check_fit(env: Any, units: Units) -> None:
     spaces = {"actions": env.action_space}
     observation = first_observation(env)  # Some spaces misstate its size.
-    if "keys" in units.layout:
-        observation = dicts.joined(observation, units.layout["keys"])
+    layout = layout_of(units)
+    if layout.keys:
+        observation = dicts.joined(observation, layout.keys)
     else:
         spaces = {"observations": env.observation_space} | spaces
     for kind, space in spaces.items():
         is_vector = hasattr(space, "low") and len(space.shape) == 1
         require(is_vector, f"{kind} must be continuous vectors, as in the data, not {space}")
-    action_size = len(units.action_centre) // units.layout.get("chunk", 1)
+    action_size = len(units.action_centre) // layout.chunk
     for kind, size, real in [
         ("observations", len(units.observation_centre), np.size(observation)),
         ("actions", action_size, env.action_space.shape[0]),

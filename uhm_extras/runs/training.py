@@ -1,150 +1,163 @@
 """A run of uhm.fit with what the extras add: other data and agents, workers, and trackers."""
 
-import functools
+import copy
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from hashlib import sha256
-from pathlib import Path
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 
 import uhm
-from uhm import Agent, Dataset, Row, Run, require
-from uhm_extras.agents import agent_class, audit, given
-from uhm_extras.data import holdout, linking, sources
+from uhm import Agent, Row, require
+from uhm_extras.agents import audit, given, make_agent
+from uhm_extras.data import holdout, sources
 from uhm_extras.data.doubts import Doubt
-from uhm_extras.runs import envs, starts, tracking, upgrade, workers
-from uhm_extras.settings import AllSettings, check_source, completed, not_deciding
-
-
-@dataclass
-class Plan:
-    """The arguments of uhm.fit."""
-
-    run: Run
-    env: Any
-    evaluate: Callable[..., Row]
-    listeners: list[Callable[[Row], object]] = field(default_factory=list)
-
-    def on_row(self, row: Row) -> None:
-        for listener in self.listeners:
-            listener(row)
+from uhm_extras.data.linking import Episodes
+from uhm_extras.data.units import make_units
+from uhm_extras.runs import envs, inputs, starts, stored, tracking, workers
+from uhm_extras.settings import GIVEN, AllSettings, all_settings, check_source
 
 
 def train(args: uhm.Settings, data: Any = None, **options: Any) -> Agent:
     try:
-        with Run() as run:
-            plan = prepare(run, args, data, **options)
-            uhm.fit(run, plan.env, plan.evaluate, plan.on_row)
+        with uhm.isolated(all_settings(args)), ExitStack() as cleanup:
+            fit = prepare(cleanup, args, data, **options)
+            fit()
     except RuntimeError as error:
         if re.search("allocate|bad_alloc", str(error)):
             problem = "the data or the networks are too large for memory"
             raise MemoryError(f"{problem}: {str(error).splitlines()[0]}") from error
         raise
-    if isinstance(run.agent.actor, given.Given):
-        print(audit.value_line(run.state["log"][-1]))
-    return run.agent
+    agent = fit.args[0]
+    if isinstance(agent.actor, given.Given):
+        _, log, *_ = stored.read(agent.args.run_dir)["run"]
+        print(audit.value_line(log[-1]))
+    return agent
+
+
+def train_regenerated(args: uhm.Settings) -> Agent:
+    """For uhm.train, once no host has given the file."""
+    return train(all_settings(vars(args) | {"data_source": "regenerated"}))
 
 
 def prepare(
-    run: Run,
+    cleanup: ExitStack,
     args: uhm.Settings,
     data: Any,
     env: Any = None,
     callback: Any = None,
     policy: given.Policy | None = None,
     **parts: type,
-) -> Plan:
-    """Open the run. Whatever must be closed is closed with it."""
+) -> partial:
+    """uhm.fit, with its agent, its data and all else filled in."""
     for name, part in parts.items():
         require(name in ("actor", "measure"), f"train has no option '{name}'")
         require(isinstance(part, type), f"the {name} must be a class, not {part!r}")
-    has_own_code = bool(env or parts) or policy is not None
-    older = upgrade.older_run(args.run_dir)
-    settings = upgrade.settings_to_continue(args, older) if older else completed(args)
-    parent = uhm.read_checkpoint(settings.init_from) if settings.init_from else None
-    if parent:
-        settings = starts.inherited(settings, parent)
+    settings = all_settings(args)
     if policy is not None:
-        require(settings.policy in (None, given.FUNCTION), "give --policy or policy=, not both")
-        settings.policy = given.FUNCTION
-    if settings.policy:  # The model and the critic must follow it alone. Any code may be in it.
-        settings.beta, settings.policy_noise, settings.compile = 0.0, 0.0, False
+        require(settings.policy in (None, GIVEN), "give --policy or policy=, not both")
+        settings.policy = GIVEN
     check_source(settings, data is not None or settings.dataset is not None)
+    settings = inputs.identified(settings, **parts)
     tracker = tracking.Tracker() if settings.track else None
-    run.enter_context(torch.cuda.device(-1 if settings.device == "cpu" else settings.device))
 
-    make = functools.partial(envs.open_env, settings, env)
-    simulator = make()
+    make_env = partial(envs.open_env, settings, env)
+    simulator = make_env()
     if simulator is not None:
-        run.callback(simulator.close)
+        cleanup.callback(simulator.close)
     notes = {"environment": envs.label_of(simulator)} if env else {}
-    try:
-        dataset = checked_data(settings, data, simulator)
-    except Doubt:
-        if not older:
-            raise
-        dataset = checked_data(completed(vars(settings) | {"as_stated": True}), data, simulator)
-    dataset, held_out = holdout.split(linking.view_of(dataset), settings.holdout_episodes)
-
-    units = uhm.Units(**older["units"]) if older else dataset.units
-    units = starts.same_shapes(uhm.Units(**parent["units"]), units) if parent else units
-    if settings.policy and policy is None:
-        policy = given.saved_policy(Path(settings.policy).expanduser(), units, settings.device)
-    torch.manual_seed(settings.seed)
-    agent = agent_class(settings, units)(settings, units, **parts)
-    if parent:
-        notes["parent"] = starts.start_from(parent, agent)
-    if policy is not None:
-        given.follow(agent, policy)
+    dataset = checked_data(settings, data, simulator)
+    dataset, held_out = holdout.split(dataset, settings.holdout_episodes)
+    if settings.init_from:
+        notes["parent"] = (settings.inputs or {})["parent"]
     dataset.summary = dataset.summary | notes
+
+    agent = built_agent(settings, dataset, policy, parts)
     name = re.sub(r"[^\w.-]", "_", settings.env_id or "own-data")
     name += f"-task{settings.task}" if settings.task else ""
     name += f"-{settings.algo}-seed{settings.seed}"
-    code = code_of(agent, has_own_code) + notes.get("parent", "")
-    run.open(agent, dataset, name, not_deciding(settings), code)
+    if (env or parts or policy is not None) and not settings.run_dir:
+        # A user's code can depend on anything, so nothing tells whether it is still the same.
+        agent.asked.run_dir = f"runs/{name}-{os.urandom(4).hex()}"
 
-    plan = Plan(run, simulator, workers.evaluator(settings.eval_workers, make))
+    listeners: list[Callable[[Row], object]] = []
     if held_out is not None:
-        plan.listeners.append(
-            lambda row: row.update(audit.held_out_errors(agent, dataset, held_out))
-        )
+        listeners.append(lambda row: row.update(audit.held_out_errors(agent, dataset, held_out)))
     if settings.policy:
-        plan.listeners.append(lambda row: row.update(audit.policy_value(agent, dataset)))
+        listeners.append(lambda row: row.update(audit.policy_value(agent, dataset)))
     if callback:
-        plan.listeners.append(lambda row: callback(dict(row)))
-    if tracker and not (run.folder / "result.json").exists():
-        run.enter_context(tracker.following(run))
-        plan.listeners.append(tracker.log)
-    upgrade.log_pending_rows(run, simulator, plan.on_row)
-    return plan
+        listeners.append(lambda row: callback(dict(row)))
+    if tracker:
+        listeners.append(cleanup.enter_context(tracker.following(agent)))
 
+    def on_row(row: Row) -> None:
+        for listener in listeners:
+            listener(row)
 
-def checked_data(settings: AllSettings, data: Any, simulator: Any) -> Dataset:
-    time_limit = settings.time_limit or envs.own_time_limit(simulator)
-    dataset = sources.read(settings, data, simulator, time_limit)
+    score = None
     if simulator is not None:
-        envs.check_fit(simulator, dataset.units)
-        if (data is not None or settings.dataset) and not settings.as_stated:
-            envs.check_agreement(simulator, dataset)
+        score = workers.evaluator(simulator, settings.eval_workers, make_env)
+    read = partial(read_run, agent, score, on_row)
+    return partial(uhm.fit, agent, dataset, name, score=score, callback=on_row, read=read)
+
+
+def checked_data(settings: AllSettings, data: Any, simulator: Any) -> Episodes:
+    time_limit = settings.time_limit or envs.own_time_limit(simulator)
+    try:
+        dataset = sources.read(settings, data, simulator, time_limit)
+        if simulator is not None:
+            envs.check_fit(simulator, dataset.units)
+            if (data is not None or settings.dataset) and not settings.as_stated:
+                envs.check_agreement(simulator, dataset)
+    except Doubt:
+        if not settings.began_in:
+            raise
+        # An earlier release accepted this data.
+        return checked_data(all_settings(vars(settings) | {"as_stated": True}), data, simulator)
     return dataset
 
 
-def code_of(agent: Agent, has_own: bool) -> str:
-    """What decides the result besides uhm.py, for the default folder's name.
+def built_agent(
+    settings: AllSettings, dataset: Episodes, policy: given.Policy | None, parts: dict[str, type]
+) -> Agent:
+    """In the units of its parent, or of the older run that it continues, or else of its data."""
+    parent = stored.read(settings.init_from) if settings.init_from else None
+    older = settings.began_in and uhm.stored_run(settings.run_dir)
+    units = dataset.units
+    if source := stored.read(str(settings.run_dir)) if older else parent:
+        units = starts.same_shapes(make_units(**source["units"]), units)
+    function = policy
+    if settings.policy and policy is None:
+        policy = stored.load_policy(settings.policy, units, settings.device)
 
-    Nothing tells whether a user's code is still the same, so it gets a new folder each time.
-    """
-    if has_own:
-        return os.urandom(8).hex()
-    if type(agent) is Agent and not (agent.has_payoffs or agent.args.waves):
-        return ""
-    root = Path(__file__).parents[1]
-    files = [root / "chunks.py", *sorted(root.glob("agents/*.py"))]
-    if policy := getattr(agent.args, "policy", None):
-        path = Path(policy).expanduser()
-        files.append(path / "checkpoint.pt" if path.is_dir() else path)
-    return sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+    torch.manual_seed(settings.seed)
+    agent: Any = make_agent(settings, units, **parts)
+    if parent:
+        starts.start_from(parent, agent)
+    if policy is not None:
+        given.follow(agent, policy)
+    if function is not None:
+        content = inputs.function_hash(function, units, settings.device)
+        agent.asked.inputs = (settings.inputs or {}) | {"policy": content}
+    return agent
+
+
+def read_run(agent: Any, score: Any, on_row: Callable[[Row], None], folder: str) -> Row:
+    """uhm.stored_run, for a run of any format."""
+    version = uhm.stored_run(folder).get("format_version")
+    saved = stored.read(folder) if version else {}
+    require(not saved or "run" in saved, f"{folder} holds a saved agent, and no run to continue")
+    if version in (1, 2) and getattr(agent.args, "inputs", None):  # They kept no such hashes.
+        saved["identity"]["inputs"] = agent.args.inputs
+    for waiting in saved.get("pending", []):
+        row = waiting["row"]
+        if waiting["episodes"]:
+            then = copy.deepcopy(agent).cpu()
+            then.load_state_dict(waiting["weights"])
+            row |= score(then, episodes=waiting["episodes"])
+        on_row(row)
+        saved["run"][1].append(row)
+    return saved

@@ -18,11 +18,11 @@ CHECKED = 2  # episodes that the run plays as well, to see that the workers' env
 worker: dict[str, Any] = {}  # a worker's own agent and environment
 
 
-def evaluator(count: int, make_env: Callable[[], Any]) -> Callable[[Agent, Any, int], Row]:
+def evaluator(env: Any, count: int, make_env: Callable[[], Any]) -> Callable[..., Row]:
     """Workers are forks, which inherit a script's set-up. Only on Linux are those safe."""
     if count and sys.platform == "linux":
-        return functools.partial(evaluate, count=count, make_env=make_env)
-    return uhm.evaluate
+        return functools.partial(evaluate, env=env, count=count, make_env=make_env)
+    return functools.partial(uhm.evaluate, env=env)
 
 
 def start(agent: Agent, make_env: Callable[[], Any]) -> None:
@@ -52,4 +52,4 @@ def evaluate(agent: Agent, env: Any, episodes: int, count: int, make_env: Callab
         pool.shutdown(cancel_futures=True)
     if theirs[:CHECKED] != own:
         theirs = own + [uhm.play(agent, env, episode) for episode in range(len(own), episodes)]
-    return uhm.mean_scores(theirs) | {"episodes": episodes}
+    return uhm.means(theirs) | {"episodes": episodes}

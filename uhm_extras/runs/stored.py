@@ -1,0 +1,65 @@
+"""Stored agents and runs, of any format."""
+
+from pathlib import Path
+from typing import Any
+
+import uhm
+from uhm import Agent, Row, Units, require
+from uhm_extras.agents import agent_class, given
+from uhm_extras.data.units import make_units
+from uhm_extras.runs.upgrade import upgrade
+from uhm_extras.settings import FREE, AllSettings, all_settings
+
+
+def read(path: str | Path) -> Row:
+    """uhm.read_checkpoint, in today's format."""
+    return upgrade(uhm.read_checkpoint(path), Path(path).expanduser())
+
+
+def config_of(saved: Row) -> Row:
+    return saved["run"][0] if "run" in saved else {}
+
+
+def settings_of(saved: Row, device: Any = "cpu") -> AllSettings:
+    """An agent's file names no paths, but a run's does."""
+    paths = {name: x for name, x in config_of(saved).items() if name in FREE | {"policy"}}
+    return all_settings(saved["args"] | paths | {"device": str(device)})
+
+
+def older_defaults(folder: str | None) -> Row:
+    """If an earlier release began the run in a folder, the defaults that it had."""
+    saved = uhm.stored_run(folder)
+    if not folder or not saved:
+        return {}
+    settings = settings_of(upgrade(saved, Path(folder).expanduser()))
+    typed = FREE | {"env_id", "task", "seed", "algo", "policy", "inputs"}
+    return {x: value for x, value in vars(settings).items() if settings.began_in and x not in typed}
+
+
+def load(
+    path: str | Path,
+    device: Any = "cpu",
+    agent: type | None = None,
+    policy: given.Policy | None = None,
+    **parts: type,
+) -> Agent:
+    saved = read(path)
+    settings, units = settings_of(saved, device), make_units(**saved["units"])
+    kind = agent or agent_class(settings, units)
+    names = sorted(part.__name__ for part in [kind, *parts.values()])
+    problem = f"it was trained with the classes {saved['parts']}, not {names}"
+    require(names == saved["parts"], f"{problem}: pass yours as agent=, actor= or measure=")
+    loaded = kind(settings, units, **parts)
+    loaded.load_state_dict(saved["weights"])
+    if policy is not None:
+        given.follow(loaded, policy)
+    return loaded
+
+
+def load_policy(path: str | Path, units: Units, device: str) -> given.Policy:
+    """A saved or exported agent's, for data in these units."""
+    path = Path(path).expanduser()
+    require(path.suffix != ".pt2", f"loading {path} could run code: give its run, or an .onnx file")
+    if path.suffix == ".onnx":
+        return given.exported_policy(path, units)
+    return given.agents_policy(load(path, device), path, units)
