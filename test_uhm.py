@@ -68,6 +68,13 @@ def xi_by_definition(nu, gamma):
     )
 
 
+def trained_measure(k, lam, gamma, k_max):
+    """The ξ(k) and ν(k) that uhm's weights stand for, if n has the paper's p_H(k); and that p_H."""
+    chance = (lam * gamma) ** (k - 1) * (k <= k_max) * torch.where(k < k_max, 1 - lam * gamma, 1)
+    w_xi, w_nu = uhm.horizon_weights(k, lam, gamma, k_max)
+    return w_xi * chance, w_nu * chance, chance
+
+
 @pytest.mark.parametrize(("lam", "gamma", "q"), SWEEP)
 def test_measure_and_weights_follow_their_definitions(lam, gamma, q):
     k_max = uhm.max_horizon(double(lam), gamma, q)
@@ -75,15 +82,11 @@ def test_measure_and_weights_follow_their_definitions(lam, gamma, q):
         k_max == uhm.max_horizon(torch.tensor(float(lam)), gamma, q) == least_horizon(lam, gamma, q)
     )
     k = torch.arange(1, k_max + 4, dtype=torch.float64)
-    xi, nu, chance = (part.numpy() for part in uhm.horizon_measure(k, double(lam), gamma, k_max))
+    xi, nu, chance = (part.numpy() for part in trained_measure(k, double(lam), gamma, k_max))
     assert nu.min() >= 0 and nu.sum() <= 1 + 1e-12
     assert chance.sum() == pytest.approx(1)
     np.testing.assert_allclose(nu, [*winsorized_nu(lam, gamma, int(k_max)), 0, 0, 0], atol=1e-12)
     np.testing.assert_allclose(xi, xi_by_definition(nu, gamma), atol=1e-12)
-    weights = uhm.horizon_weights(k[:-3], double(lam), gamma, k_max)
-    np.testing.assert_allclose(
-        torch.stack(weights), np.stack([xi, nu])[:, :-3] / chance[:-3], atol=1e-12
-    )
 
 
 @pytest.mark.parametrize(("lam", "gamma", "q"), SWEEP)
@@ -93,7 +96,7 @@ def test_sampled_horizons_fit_their_distribution(lam, gamma, q):
     quantiles = torch.cat([torch.arange(count) / count, torch.tensor([1 - 2**-24])])  # rand's ends
     n = uhm.sample_horizon(quantiles, lam, gamma, k_max)
     assert n.min() == 1 and n.max() <= k_max
-    chance = uhm.horizon_measure(torch.arange(1, k_max + 1), lam, gamma, k_max)[2]
+    chance = trained_measure(torch.arange(1, k_max + 1), lam, gamma, k_max)[2]
     np.testing.assert_allclose(
         n.long().bincount(minlength=int(k_max) + 1)[1:] / count, chance, atol=3 / count
     )
@@ -136,7 +139,7 @@ def test_operator_contracts_to_the_policys_q(kind, seed):
     step, rewards = random_chain(rng)
     if kind == "winsorized":
         xi, nu, _ = map(
-            np.asarray, uhm.horizon_measure(double(range(1, 9)), double(lam), gamma, double(6))
+            np.asarray, trained_measure(double(range(1, 9)), double(lam), gamma, double(6))
         )
     elif kind == "n-step":
         nu = np.array([0, 0, 0, gamma**3])
@@ -165,7 +168,7 @@ def test_gamma_mve_is_td_lambda():
     mve = rewards + geometric_model @ (model_gamma * rewards + (gamma - model_gamma) * q) / (
         1 - model_gamma
     )
-    xi, nu, _ = uhm.horizon_measure(
+    xi, nu, _ = trained_measure(
         double(range(1, 150)), double(model_gamma / gamma), gamma, double(math.inf)
     )
     np.testing.assert_allclose(
@@ -204,12 +207,13 @@ def check_chain_values(agent, gamma):
     np.testing.assert_allclose(agent.value(np.eye(4), np.zeros((4, 1))), truth, rtol=0.1)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_a_short_run_learns_the_chains_values_rewards_and_endings(preset):
+@pytest.mark.parametrize(("preset", "optimizer"), [("cpu", "soap"), ("paper", "adam")])
+def test_a_short_run_learns_the_chains_values_rewards_and_endings(preset, optimizer):
     small = {"width": 32, "reward_width": 16, "depth": 2, "batch_size": 128, "flow_steps": 6}
     quick = {"total_steps": 1000, "learning_rate": 0.01, "ema_rate": 0.1, "decay_fraction": 0.6}
     args = uhm.Args("scene-play", preset=preset, device="cpu", gamma=0.9, alpha=1, **small, **quick)
-    args.goal_fraction = 0.0  # Extra rows would make an ending by chance look likelier.
+    args.optimizer = optimizer  # With Adam, so short a run leaves the offset flow underfit.
+    args.flip_fraction = 0.0  # Extra rows would make an ending by chance look likelier.
     dataset = chain_dataset()
     agent = uhm.Agent(args, dataset.units)
     for _ in range(args.total_steps):

@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import functools
 import io
+import itertools
 import sys
 import tempfile
 import time
@@ -67,9 +68,17 @@ def updater(args: uhm.Settings, dataset: uhm.AugmentedDataset, way: Way) -> Call
     if others:
         team = stack.Stack([agent, *others], [dataset] * way.members)
         results = team.updates(way.compile, way.capture)
-    for _ in range(5):
+    steps = itertools.count(1)
+
+    def update() -> None:
         next(results)
-    return functools.partial(next, results)
+        step = next(steps)
+        for member in agent, *others:
+            uhm.refresh(member, step)
+
+    for _ in range(5):
+        update()
+    return update
 
 
 def timed(call: Call, count: int, device: str) -> float:
@@ -206,8 +215,9 @@ def main(words: list[str]) -> None:
     parser.add_argument("--scale", action="store_true", help="compare dataset sizes, not paths")
     parser.add_argument("--rows", type=int, nargs="+", default=[10**6, 10**7], help="for --scale")
     options = parser.parse_args(words)
+    torch.set_num_threads(options.threads)
     try:
-        with uhm.isolated(uhm.Args(device=options.device, threads=options.threads)):  # as in a run
+        with uhm.isolated(uhm.Args(device=options.device)):  # as in a run
             (compare_sizes if options.scale else compare_paths)(options)
     except uhm.InputError as error:
         sys.exit(f"error: {error}")

@@ -63,7 +63,7 @@ class Simulated(Extended):
     def future(self, batch: Batch, noise: Noise, n: Tensor) -> Tensor:
         observation, has_ended = batch.next_observation, batch.terminal > 0
         for k in range(1, self.final_k_max):
-            action = self.policy(observation, noise.action[0])
+            action = self.ema.actor.act(observation, self.ema.critic, noise.action[0])
             if k == 1:
                 use_data = noise.coin[:, None] < self.settings.beta
                 action = torch.where(use_data, batch.next_action, action)
@@ -93,9 +93,7 @@ def main() -> None:
             datasets.append(sources.read(all_settings(args), None, env, None))
             torch.manual_seed(seed)
             agents.append(Simulated(args, datasets[-1].units, walls, env.unwrapped.cur_goal_xy))
-    updates = Stack(list(agents), datasets).updates(compile=False, capture=False)
-    for _ in range(options.updates):
-        next(updates)
+    Stack(list(agents), datasets).train()
     scores = [uhm.evaluate(x, envs[x.args.task or 1], 10)["success"] for x in agents]
     print("success in %, by task and seed:", 100 * np.reshape(scores, (len(TASKS), -1)), sep="\n")
     print(f"mean {100 * np.mean(scores):.1f}")

@@ -41,7 +41,7 @@ SMALL = TINY | {
 }
 UNAIDED = {"flow_output": "offset", "clip_futures": False, "clip_values": False}
 UNAIDED |= {"alpha_unit": "return", "alpha": 0.03, "waves": False}
-SMALL |= UNAIDED | {"goal_fraction": 0, "round_binary": False}
+SMALL |= UNAIDED | {"round_binary": False}
 slow = pytest.mark.slow
 
 

@@ -1,6 +1,5 @@
 """What lets a CPU check an update's fitness for a CUDA graph."""
 
-import itertools
 from unittest import mock
 
 import torch
@@ -74,5 +73,8 @@ def trainers_updates(agent, dataset, compile=False, capture=False):
 def run_for(dataset, steps, compile=False, capture=False, **settings):
     """An agent after some updates, and the metrics of each."""
     agent = make_agent(dataset, total_steps=steps, **settings)
-    results = itertools.islice(trainers_updates(agent, dataset, compile, capture), steps)
-    return agent, [{name: value.item() for name, value in row.items()} for row in results]
+    results, rows = trainers_updates(agent, dataset, compile, capture), []
+    for step in range(1, steps + 1):
+        rows.append({name: value.item() for name, value in next(results).items()})
+        uhm.refresh(agent, step)
+    return agent, rows

@@ -29,7 +29,7 @@ def test_every_spelling_names_the_same_dataset(env_id, task):
 
 
 def test_explicit_settings_beat_presets_even_at_zero():
-    zeros = {"alpha": 0, "lambda_final": 0, "policy_noise": 0, "goal_fraction": 0, "gamma": 0}
+    zeros = {"alpha": 0, "lambda_final": 0, "policy_noise": 0, "flip_fraction": 0, "gamma": 0}
     args = Args(env_id="cube-triple-play", preset="cpu", **zeros)
     assert {key: getattr(args, key) for key in zeros} == zeros
     paper = Args(env_id="cube-triple-play", preset="paper", seed=np.int64(3))
@@ -63,6 +63,7 @@ def test_explicit_settings_beat_presets_even_at_zero():
         ({"terminal_flag": "False"}, "terminal_flag is 'False', and must be of type .*bool"),
         ({"clip_values": "no"}, "clip_values is 'no', and must be of type .*bool"),
         ({"preset": "fast"}, "preset is 'fast', and must be of type .*'chunked'"),
+        ({"goal_fraction": 2}, "goal_fraction must be from 0 to 1"),
         ({"chunk": 0}, "chunk must be at least 1"),
         ({"env_id": "Pendulum-v1", "dataset": "a.npz", "task": 2}, "--task needs an OGBench"),
         ({"dataset": "mine.npz", "reward": "dense"}, "--reward relabels OGBench's data"),
@@ -102,7 +103,7 @@ def test_default_tasks_are_ogbenchs():
 
 def test_only_ogbench_is_oversampled_by_default():
     for env_id, share in [("scene-play", 0.03), ("Pendulum-v1", 0), (None, 0)]:
-        assert Args(env_id).goal_fraction == share
+        assert Args(env_id).flip_fraction == share
 
 
 @pytest.mark.parametrize("preset", ["cpu", "paper", "chunked"])

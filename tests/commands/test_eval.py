@@ -152,7 +152,7 @@ def test_table_keeps_unlike_runs_apart_and_reports_gaps(run_eval):
 
 
 def test_seeds_that_differ_only_in_machine_settings_share_a_row(run_eval):
-    fake_run(0.2, seed=0, threads=2), fake_run(0.4, seed=1, compile=False)
+    fake_run(0.2, seed=0, log_every=7), fake_run(0.4, seed=1, compile=False)
     ((row,), _) = csv_rows(run_eval)
     assert (row["seeds"], row["mean"]) == ("0 1", "30.0")
 

@@ -10,6 +10,7 @@ import uhm
 from helpers import Trap, episodes, fitted, from_file, make_agent, posix, renamed, save, transitions
 from test_uhm import same_weights
 from uhm import Dataset, InputError
+from uhm_extras.data import linking
 
 
 def test_ogbench_rows_at_goals_and_episode_ends():
@@ -93,9 +94,8 @@ def test_scaling_floors_idle_and_spiky_dimensions():
     np.testing.assert_allclose(
         Dataset(arrays).units.observation_scale, [2, 1e-3, 0.05, 1, 1], rtol=0.03
     )
-    np.testing.assert_allclose(
-        Dataset(arrays, scale_floor=0.1).units.observation_scale, [2, 0.1, 0.1, 1, 1], rtol=0.03
-    )
+    floored = linking.link(arrays, scale_floor=0.1).units.observation_scale
+    np.testing.assert_allclose(floored, [2, 0.1, 0.1, 1, 1], rtol=0.03)
     states = make_agent(Dataset(arrays)).observations(torch.tensor(observations).float())
     assert states.abs().max() < 20 and states[:, 4].unique().tolist() == [-3, 3]
     assert Dataset(arrays).units.binary.tolist() == [False] * 4 + [True, False]
@@ -112,13 +112,15 @@ def test_fractions_draw_the_rows_near_a_terminal_or_a_flip():
     dataset = Dataset(arrays)
     flip_rows = dataset.flip_rows
     assert (flip_rows.tolist(), dataset.goal_rows.tolist()) == (
-        [99, 100, 101],
+        [99, 100, 101, 199, 200, 201],
         list(range(191, 201)),
     )
     agent = make_agent(dataset, goal_fraction=0.2, flip_fraction=0.5, batch_size=20_000)
     drawn = dataset.sample(agent).observation[:, 0]
-    assert np.isin(drawn, dataset.goal_rows).mean() == pytest.approx(0.2 + 0.4 * 10 / 399, abs=0.01)
-    assert np.isin(drawn, flip_rows).mean() == pytest.approx(0.4 + 0.4 * 3 / 399, abs=0.01)
+    near_goal = 0.2 + 0.4 * 2 / 6 + 0.4 * 10 / 399  # Two rows are of both kinds.
+    assert np.isin(drawn, dataset.goal_rows).mean() == pytest.approx(near_goal, abs=0.01)
+    near_flip = 0.2 * 2 / 10 + 0.4 + 0.4 * 6 / 399
+    assert np.isin(drawn, flip_rows).mean() == pytest.approx(near_flip, abs=0.01)
 
 
 def test_the_agent_answers_in_the_users_units():
@@ -153,7 +155,7 @@ def test_the_agent_answers_in_the_users_units():
         (lambda: plain.act(np.zeros((2, 4))), "must be 3 finite numbers"),
         (
             lambda: plain.value(np.zeros((2, 3)), np.zeros((1, 2))),
-            r"actions must have shape \(2, 2\)",
+            "each observation needs one action",
         ),
         (lambda: plain.act(np.full((1, 3), np.nan)), "finite"),
         (lambda: plain.predict(*pairs[0], 8), "from 1 to 7"),

@@ -136,7 +136,7 @@ def test_a_prize_a_resting_body_and_rewards_that_start_at_zero_raise_no_doubt():
     arrays["rewards"][(lasts + 1) % count], arrays["rewards"][lasts[0]] = 0, 100
     arrays["terminals"][lasts[0]] = True
     dataset = Dataset(arrays)
-    assert len(dataset.rows) == count - 11 and not dataset.units.layout
+    assert len(dataset.rows) == count - 11 and type(dataset.units) is uhm.Units
 
 
 @pytest.mark.parametrize("without", [[], ["next_obs"]])

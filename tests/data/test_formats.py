@@ -257,7 +257,7 @@ def test_a_stray_observation_is_refused_and_a_rare_reward_is_not():
 
 
 def test_motion_that_float32_would_lose_is_kept():
-    assert not Dataset(walk() | {"observations": 54 + 0.01 * np.arange(60)}).units.layout
+    assert type(Dataset(walk() | {"observations": 54 + 0.01 * np.arange(60)}).units) is uhm.Units
     answers, states = [], np.arange(60)[:, None] / 64
     for offset in (0, 2**30):
         dataset = Dataset(walk() | {"observations": states + offset})

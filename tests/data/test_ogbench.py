@@ -22,8 +22,8 @@ import pytest
 import uhm
 from helpers import ROOT, TINY, command, episodes, flags_for, posix, read_log, slow, transitions
 from test_uhm import same_weights
-from uhm import Args, Dataset, InputError
-from uhm_extras.data import fetch, regenerate
+from uhm import Args, InputError
+from uhm_extras.data import fetch, linking, regenerate
 from uhm_extras.reports import pictures
 from uhm_extras.settings import all_settings
 
@@ -218,7 +218,7 @@ def test_the_command_gets_data_trains_and_evaluates_and_so_does_a_lone_copy(name
     full_name = f"{name}-singletask-task{config['task']}-v0"
     env, theirs, _ = ogbench.make_env_and_datasets(full_name, "data", compact_dataset=True)
     ours = uhm.read_ogbench(Path(f"data/{name}-v0.npz"), Args(name), env)
-    assert ours.summary == Dataset(theirs, scale_floor=0.05).summary | {"origin": "official"}
+    assert ours.summary == linking.link(theirs, scale_floor=0.05).summary | {"origin": "official"}
 
     agent = uhm.load(folder)
     (first, other), (second,) = pictures.rollouts(agent, env, 2), pictures.rollouts(agent, env, 1)

@@ -76,8 +76,10 @@ def test_every_update_up_to_the_capture_is_on_the_graphs_stream():
     @contextlib.contextmanager
     def on(stream):
         active.append(stream)
-        yield
-        active.pop()
+        try:
+            yield
+        finally:
+            active.pop()
 
     with (
         stand_in_for_cuda(),

@@ -118,7 +118,7 @@ class MBTD(Extended):
             return augment(batch.next_observation, batch.terminal)
         state = super().future(batch, with_x0(noise, 1), n.clamp(max=2))  # the step with ã
         for k in range(2, self.final_k_max):  # Every row runs the whole loop, so shapes stay fixed.
-            action = self.policy(state[:, :-1], noise.action[k - 1])
+            action = self.ema.actor.act(state[:, :-1], self.ema.critic, noise.action[k - 1])
             moves = (n > k) & (state[:, -1] == 0)
             following = self.generate(noise.x0[k], state, action, torch.ones_like(n))
             state = torch.where(moves[:, None], following, state)

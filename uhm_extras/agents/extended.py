@@ -89,6 +89,7 @@ class Extended(Agent):
             "actor": actor,
             "critic": critic,
             "flow": partial(flow, units) if flow else uhm.Flow,
+            "optimizer": uhm.Soap if settings.optimizer == "soap" else torch.optim.Adam,
         }
         return aids | {name: part for name, part in self.own_parts.items() if name != "actor"}
 

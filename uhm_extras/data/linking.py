@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from uhm import FLAG, AugmentedDataset, Row, Units, require
+from uhm import FLAG, Agent, AugmentedDataset, Batch, Row, Units, require
 from uhm_extras.data import endings, formats
 from uhm_extras.data.units import make_units
 
@@ -31,6 +31,15 @@ class Episodes(AugmentedDataset):
             digest.update(tensor.numpy().ravel().data)
         self.summary |= {"origin": "arrays", "rows": len(ends)}
         self.summary["fingerprint"] = digest.hexdigest()[:16]
+        self.goal_rows: Tensor = nn.Buffer(rows_before_terminals(self))
+
+    def sample(self, agent: Agent) -> Batch:
+        batch, share = super().sample(agent), getattr(agent.settings, "goal_fraction", 0)
+        if not (share and len(self.goal_rows)):
+            return batch
+        rows = batch.source[1]
+        rare = self.goal_rows[torch.randint_like(rows, len(self.goal_rows))]
+        return self.batch(rare.where(torch.rand_like(rows, dtype=torch.float) < share, rows))
 
     def measure(self, moves: Tensor) -> Units:
         """A user's data may also have constant columns, busy switches, and any rewards."""
@@ -70,12 +79,23 @@ def link(source: Any, scale_floor: float = 0.0) -> Episodes:
 def with_ends(dataset: AugmentedDataset, ends: Tensor | None = None) -> Episodes:
     """A view of any rows, with their episodes' ends. By default, those are the timeouts."""
     view = view_of(cast(Episodes, dataset))
-    if ends is None and not hasattr(view, "ends"):
-        ends = (view.successors == torch.arange(len(view.states))) & (view.states[:, -1] == 0)
-        ends[-1] = True
+    if not isinstance(dataset, Episodes):
+        view.__class__ = Episodes  # Building one anew would measure other units than uhm.py's.
+        view.goal_rows = nn.Buffer(rows_before_terminals(view))
+        if ends is None:
+            ends = (view.successors == torch.arange(len(view.states))) & (view.states[:, -1] == 0)
+            ends[-1] = True
     if ends is not None:
         view.ends = nn.Buffer(ends)
     return view
+
+
+def rows_before_terminals(dataset: AugmentedDataset, steps: int = 10) -> Tensor:
+    terminal = dataset.states[:, -1] > 0
+    moves = ahead = dataset.rows[~terminal[dataset.rows]]
+    for _ in range(steps):
+        ahead = dataset.successors[ahead]
+    return moves[terminal[ahead]]
 
 
 def linked_rows(flat: dict[str, Any]) -> Linked:

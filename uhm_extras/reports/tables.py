@@ -20,7 +20,7 @@ from uhm_extras.runs.upgrade import upgrade_settings
 from uhm_extras.settings import DEFAULTS, FREE, GIVEN, all_settings, defaults
 
 # Settings that may differ between runs that are averaged together.
-POOLED = {"seed", "task", "threads", "began_in", *FREE}
+POOLED = {"seed", "task", "began_in", *FREE}
 # The entries of config.json that are no settings.
 REPORTS = {"data", "versions", "format_version", "code", "hardware", "parts", "wandb_id"}
 OUR_CLASSES = {"Agent", "Extended", *(kind.__name__ for kind in BASELINES.values())}

@@ -94,7 +94,16 @@ class Stack:
         return {x: y * self.reward_scales if x.startswith("q_") else y for x, y in metrics.items()}
 
     def updates(self, compile: bool, capture: bool) -> Iterator[Metrics]:
+        """As after uhm.updates, each member's uhm.refresh is left to the caller."""
         return uhm.updates(self, self, compile, capture)  # It is both the agent and the data.
+
+    def train(self, compile: bool = False) -> None:
+        """All the members' updates, with no folders and no logs."""
+        results = self.updates(compile, capture=False)
+        for step in range(self.members[0].settings.total_steps):
+            next(results)
+            for member in self.members:
+                uhm.refresh(member, step + 1)
 
 
 def copy_views(member: nn.Module, weights: dict[str, Tensor], *_: Any) -> None:

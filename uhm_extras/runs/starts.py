@@ -11,7 +11,7 @@ from uhm_extras.settings import Extensions, all_settings
 
 INHERITED = uhm.Hyperparameters.__dataclass_fields__.keys() | vars(Extensions()).keys()
 INHERITED |= {"batch_size", "flow_output", "round_binary", "decay_fraction"}
-INHERITED |= {"goal_fraction", "flip_fraction"}
+INHERITED |= {"goal_fraction", "flip_fraction", "optimizer"}
 INHERITED -= {"observation_dim", "action_dim", "total_steps", "device", "policy"}
 # With another of these, the weights would load, and mean another thing.
 FIXED = "algo", "activation", "flow_output", "hide_joints", "chunk"

@@ -31,7 +31,7 @@ def upgrade_settings(stored: Row, version: int) -> Row:
         settings[name] = settings[name] or getattr(all_settings({}), name)
     if version == 1 and settings["eval_every"] == -(-settings["total_steps"] // 10):
         settings["eval_every"] = None
-    gone = "observation_dim", "action_dim", "parts", "precision"
+    gone = "observation_dim", "action_dim", "parts", "precision", "threads"
     return {name: value for name, value in settings.items() if name not in gone}
 
 
