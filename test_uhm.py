@@ -209,8 +209,8 @@ def check_chain_values(agent, gamma):
 
 @pytest.mark.parametrize(("preset", "optimizer"), [("cpu", "soap"), ("paper", "adam")])
 def test_a_short_run_learns_the_chains_values_rewards_and_endings(preset, optimizer):
-    small = {"width": 32, "reward_width": 16, "depth": 2, "batch_size": 128, "flow_steps": 6}
-    quick = {"total_steps": 1000, "learning_rate": 0.01, "ema_rate": 0.1, "decay_fraction": 0.6}
+    small = {"width": 32, "reward_width": 16, "depth": 3, "batch_size": 128, "flow_steps": 6}
+    quick = {"total_steps": 700, "learning_rate": 0.01, "ema_rate": 0.1, "decay_fraction": 0.6}
     args = uhm.Args("scene-play", preset=preset, device="cpu", gamma=0.9, alpha=1, **small, **quick)
     args.optimizer = optimizer  # With Adam, so short a run leaves the offset flow underfit.
     args.flip_fraction = 0.0  # Extra rows would make an ending by chance look likelier.

@@ -607,12 +607,12 @@ def refusing(problem: str) -> Iterator:
 
 
 def plain(value: object) -> Any:
-    """As JSON holds it, so that a checkpoint needs no pickle."""
+    # As JSON holds it, so that a checkpoint needs no pickle.
     return json.loads(json.dumps(value, default=lambda x: getattr(x, "tolist", x.__str__)()))
 
 
 def unknown(values: Row) -> list:
-    """Those of some settings that this file does not have."""
+    # Those of some settings that this file does not have.
     return [
         name
         for name, value in values.items()
@@ -880,10 +880,10 @@ class Soap(Adam):
             weight.copy_(start + weight @ basis.T)
 
 
-def refresh(agent: "Agent", step: int) -> None:
+def refresh(agent: "Agent", step: Any) -> None:
     """SOAP's slow part: follow every 4th gradient, and turn the bases every 40th, in place."""
     for weight, state in agent.optimizer.state.items():
-        if step % 4 == 1 and weight.ndim == 2 and agent.settings.optimizer == "soap":
+        if agent.settings.optimizer == "soap" and weight.ndim == 2 and step % 4 == 1:
             basis = state.setdefault("basis", torch.eye(weight.shape[1]).to(weight))
             moment = state.setdefault("moment", 0 * basis)  # in the basis, as `step` left the grad
             moment.lerp_(weight.grad.T @ weight.grad, 0.1)
@@ -972,7 +972,7 @@ class Agent(UHM):
     def update(self, batch: Batch, losses: Any = None) -> Metrics:
         metrics = super().update(self.prepare(batch), losses)
         if not losses:  # With `losses`, this may be in a CUDA graph, so the caller does it.
-            refresh(self, int(self.step))
+            refresh(self, self.step)
         for name in "q_mean", "q_min", "q_max":
             metrics[name] = metrics[name] * self.rewards.scale
         return metrics
@@ -1112,12 +1112,8 @@ def evaluate(agent: Agent, env: Any, episodes: int) -> Row:
     return means([play(agent, env, k) for k in range(episodes)]) | {"episodes": episodes}
 
 
-def describe(row: Row) -> str:
-    return ", ".join(
-        f"{key} {round(row[key], 3)}"
-        for key in row
-        if re.match("step|q_mean|updates|success$|return|.*_error", key)
-    )
+def describe(row: Row, shown: str = "step|q_mean|updates|success$|return|.*_error") -> str:
+    return ", ".join(f"{key} {round(row[key], 3)}" for key in row if re.match(shown, key))
 
 
 # ----- Training -----------------------------------------------------------------------------------
@@ -1150,7 +1146,7 @@ def updates(agent: Any, dataset: Any, compile: bool, capture: bool) -> Iterator:
 
 @contextmanager
 def attempt(what: str) -> Iterator:
-    """If a speed-up fails, training goes on without it."""
+    # If a speed-up fails, training goes on without it.
     random_state = torch.get_rng_state()
     clones = {generator: generator.clone_state() for generator in cuda.default_generators}
     try:
@@ -1299,7 +1295,7 @@ def fit(
         last = [row for row in log if "return" in row][-3:]
         about |= {"step": total, "training_seconds": seconds, "evaluations": len(last)}
         write("result.json", means(last) | about)
-        print(f"score   {describe(means(last)) or None} ({len(last)} evaluations) in {folder}")
+        print(f"score   {describe(means(last), 'success$|return') or 'not evaluated'}, in {folder}")
 
 
 def train(args: Settings, dataset: Any = None, **options: Any) -> Agent:

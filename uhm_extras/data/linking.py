@@ -3,7 +3,7 @@
 import copy
 from dataclasses import replace
 from hashlib import sha256
-from typing import Any, cast
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from uhm_extras.data import endings, formats
 from uhm_extras.data.units import make_units
 
 Linked = tuple[np.ndarray, ...]  # states, successors, actions, rewards and ends
+Rows = TypeVar("Rows", bound=AugmentedDataset)
 MEASURED = 500_000  # moves that give the observations' moments; more would only take memory
 
 
@@ -77,16 +78,17 @@ def link(source: Any, scale_floor: float = 0.0) -> Episodes:
 
 
 def with_ends(dataset: AugmentedDataset, ends: Tensor | None = None) -> Episodes:
-    """A view of any rows, with their episodes' ends. By default, those are the timeouts."""
-    view = view_of(cast(Episodes, dataset))
-    if not isinstance(dataset, Episodes):
-        view.__class__ = Episodes  # Building one anew would measure other units than uhm.py's.
-        view.goal_rows = nn.Buffer(rows_before_terminals(view))
-        if ends is None:
-            ends = (view.successors == torch.arange(len(view.states))) & (view.states[:, -1] == 0)
-            ends[-1] = True
-    if ends is not None:
-        view.ends = nn.Buffer(ends)
+    """A view of any rows. If they lack their episodes' ends, those are `ends`, or the timeouts."""
+    if isinstance(dataset, Episodes):
+        return view_of(dataset)
+    dataset = view_of(dataset)
+    if ends is None:
+        is_last = dataset.successors == torch.arange(len(dataset.states))
+        ends = is_last & (dataset.states[:, -1] == 0)
+        ends[-1] = True
+    columns = dataset.states, dataset.successors, dataset.actions, dataset.rewards, ends
+    view = Episodes(tuple(column.numpy() for column in columns), dataset.scale_floor)
+    view.units, view.summary = dataset.units, dataset.summary
     return view
 
 
@@ -148,7 +150,7 @@ def episode_ends(dataset: Episodes) -> torch.Tensor:
     return torch.from_numpy(ends).to(dataset.ends.device)
 
 
-def view_of(dataset: Episodes) -> Episodes:
+def view_of(dataset: Rows) -> Rows:
     """A dataset on the CPU that can be changed by assignment, and shares the rows until then."""
     shared = {id(tensor): tensor for tensor in dataset.buffers()}
     return copy.deepcopy(dataset, shared).cpu()

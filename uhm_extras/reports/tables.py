@@ -135,7 +135,8 @@ def variant_label(config: dict[str, Any]) -> str:
     changes += [f"{name} {content[:8]}" for name, content in (config.get("inputs") or {}).items()]
     if config.get("began_in") and not config.get("inputs"):  # It kept paths, and no hashes.
         changes += [f"{key}={config[key]}" for key in ("init_from", "policy") if config.get(key)]
-        changes += [Path(config["run_dir"]).name] * (config.get("policy") == GIVEN)
+        if config.get("policy") == GIVEN:
+            changes.append(Path(config["run_dir"]).name)
     return ", ".join([config["algo"], f"{config['preset']} preset", *changes])
 
 
