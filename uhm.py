@@ -16,15 +16,20 @@ and the critic backs up from there. One update, on rows (s, a, r, s', a'):
     8. one Adam step on the sum, then the EMA
 
 `UHM.losses` is steps 1 to 7, and nothing below overrides it. The lines from "method begins" to
-"method ends" need only torch: paste them anywhere. The rest is our trainer. These choices in it
-are ours, and docs/method.md has their reasons:
+"method ends" need only torch: paste them anywhere. The rest is our trainer. These choices are
+ours, and docs/method.md has their reasons:
 
-    always      the data is standardised (Units), and Q and α are relative to a typical return
-                (ScaledCritic)
-    by default  small networks with a sine layer, faster rates, an earlier rise of λ and a falling
-                step size (CPU_PRESET); a flow that predicts the move (OffsetFlow) and rounds
-                switches; more rows beside endings and switches (AugmentedDataset.sample); in
-                mazes, SOAP in Adam's place (Soap). --preset paper has none of these.
+    in the method  q is tail mass; Q is the critics' mean; targets use the EMA actor; the flow sees
+                   log n and a flag of 0 or 4; sizes and rates are ReBRAC's
+    always         the data is standardised (Units); Q and α are relative to a typical return
+                   (ScaledCritic); puzzle-3x3 and scene have a sparse reward; the ant keeps the
+                   contact margin of its data (make_env)
+    by default     small networks, with a sine layer in actor and critic; faster rates, an earlier
+                   rise of λ and a falling step size; a flow that predicts the move, is trained on
+                   its end point and rounds switches (OffsetFlow); more rows beside endings and
+                   switches (AugmentedDataset.sample). On the ant and point mazes: SOAP for Adam
+                   (Soap), one critic, and other β, λ_f, γ and α. CPU_PRESET has every number, and
+                   --preset paper has none of this.
 """
 
 import difflib
@@ -177,7 +182,7 @@ class Measure:
     def schedule(self, progress: Tensor) -> Pair:
         """λ and k_max, which never falls, at a progress of training in [0, 1]."""
         settings = self.settings
-        rise = progress / settings.schedule_fraction  # NaN or infinite if there is no schedule
+        rise = progress / settings.schedule_fraction  # With no schedule, 0/0 and x/0 become 1.
         lam = scheduled_lambda(rise.nan_to_num(1).clamp(max=1), settings.lambda_final)
         return lam, max_horizon(lam, settings.gamma, settings.tail_mass)
 
@@ -357,7 +362,7 @@ class UHM(nn.Module):
             "q_max": q.max(),
             "lambda": lam,
             "k_max": k_max,
-            "terminal_rate": x1[..., -1].sign().mean(),
+            "terminal_rate": x1[..., -1].sign().mean(),  # The flag is 0 or FLAG.
         }
         total = model_loss + critic_loss + reward_loss + actor_loss
         return total, {name: metrics[name].detach() for name in metrics}
@@ -368,6 +373,7 @@ class UHM(nn.Module):
         use_data = (noise.coin < self.settings.beta) & batch.next_action.isfinite().all(1)
         action = self.ema.actor.act(batch.next_observation, self.ema.critic, noise.action[0])
         action = torch.where(use_data[..., None], batch.next_action, action)
+        # Rows that need no jump make one too, which keeps the shapes fixed. The clamp avoids log 0.
         jump = self.generate(noise.x0, next_state, action, (n - 1).clamp(min=1))
         is_known = (n == 1) | (batch.terminal > 0)
         return torch.where(is_known[..., None], next_state, jump)
@@ -431,7 +437,7 @@ Place = str | Path
 class Basics:
     env_id: str | None = None  # an OGBench set, such as puzzle-3x3-play
     task: Literal[1, 2, 3, 4, 5, None] = None  # which of the set's tasks
-    preset: str = "cpu"  # cpu: small and quick, on any device. paper: the paper's sizes.
+    preset: str = "cpu"  # cpu: small and quick, on any device. paper: large, and with no aids.
     seed: int = 0  # of the weights, batches, noise and evaluation episodes
     run_dir: Place | None = None  # where the run is saved and continued (None: under runs/)
     dataset_dir: Place = "~/.ogbench/data"  # where OGBench's files are kept
@@ -464,13 +470,13 @@ class Settings(Hyperparameters, Basics):
     fits_agent = True  # Settings of a subclass may ask for more than `Agent` has.
 
     def deciding(self) -> Row:
-        """The settings that decide a result. The others may change when a run continues."""
+        # The settings that decide a result. The others may change when a run continues.
         free = "run_dir dataset_dir log_every checkpoint_every compile device"
         return {name: x for name, x in plain(vars(self)).items() if name not in free.split()}
 
 
 # OGBench's sets with state vectors. The task is OGBench's default, and λ_f the paper's. α and γ are
-# ReBRAC's, or the nearest set's.
+# ReBRAC's, or a like set's; none was tuned for UHM but the point maze's.
 ENVIRONMENTS = loads("""
 pointmaze-medium-navigate      = {task = 1, alpha = 0.004, gamma = 0.995}
 pointmaze-medium-stitch        = {task = 1, alpha = 0.004, gamma = 0.995}
@@ -599,7 +605,7 @@ def require(condition: object, problem: str = "") -> None:
 
 @contextmanager
 def refusing(problem: str) -> Iterator:
-    """One message for whatever goes wrong, where the kind of error depends on the input."""
+    # One message for whatever goes wrong, where the kind of error depends on the input.
     try:
         yield
     except Exception as error:
@@ -621,7 +627,7 @@ def unknown(values: Row) -> list:
 
 
 def recipe(env_id: str | None, given: Row) -> Row:
-    """What a set's name, in any of OGBench's spellings, and a preset change of the defaults."""
+    # What a set's name, in any of OGBench's spellings, and a preset change of the defaults.
     name, task, *_ = re.split(r"(?:-singletask)?(?:-task([1-5]))?(?:-v0)?(?:\.npz)?$", f"{env_id}")
     values: Row = {"env_id": env_id, "device": "cuda" if cuda.is_available() else "cpu"}
     if name in ENVIRONMENTS:
@@ -641,7 +647,7 @@ def Args(env_id: str | None = None, **given: Any) -> Settings:
     request: Any = unknown(values | stored_run(given.get("run_dir")).get("args", {}) | given)
     if "task" not in values:
         nearest = difflib.get_close_matches(f"{env_id}", ENVIRONMENTS, 1, 0)
-        request = f"--env-id {env_id} (the nearest of OGBench's sets is {nearest[0]})"
+        request = f"other data (--env-id {env_id}; the nearest of OGBench's sets is {nearest[0]})"
     return extras(request).Args(env_id, **given) if request else resolve(Settings(**values | given))
 
 
@@ -789,7 +795,7 @@ def make_env(env_id: Any, task: int | None = None, **options: Any) -> Any:
 
 
 def ogbench_file(args: Settings) -> Path:
-    """The set's path. If no file is there, the first host that gives a whole one fills it."""
+    # The set's path. If no file is there, the first host that gives a whole one fills it.
     from ogbench.utils import DATASET_URL
 
     path = Path(args.dataset_dir, f"{args.env_id}-v0.npz").expanduser()
@@ -811,7 +817,7 @@ def ogbench_file(args: Settings) -> Path:
 def read_ogbench(path: Path, args: Settings, env: Any) -> AugmentedDataset:
     from ogbench.relabel_utils import relabel_dataset
 
-    with refusing(f"{path} is damaged, or not OGBench's data"):
+    with refusing(f"{path} is damaged, unreadable, too large for memory, or not OGBench's data"):
         arrays = dict(np.load(path))
         count = np.flatnonzero(arrays["terminals"])[: args.dataset_episodes][-1] + 1
         relabel_dataset(args.env_id, env, arrays)
@@ -852,7 +858,7 @@ class OffsetFlow(Flow):
         self.rounded = Buffer(units.binary & settings.round_binary, persistent=False)
 
     def forward(self, x: Tensor, tau: Tensor, *given: Tensor) -> Tensor:
-        return (super().forward(x, tau, *given) - x) / (1 - tau)  # straight to the end point
+        return (super().forward(x, tau, *given) - x) / (1 - tau)  # The net gives the end point.
 
     def sample(self, x: Tensor, state: Tensor, *given: Tensor) -> Tensor:
         x = state + self.stride * super().sample(x, state, *given)
@@ -866,7 +872,8 @@ class OffsetFlow(Flow):
 class Soap(Adam):
     """One-sided SOAP (Vyas et al., 2024): Adam, run in the eigenbasis of each matrix's gradients.
 
-    It fits the flow in far fewer updates. `step` fits in a CUDA graph, and `refresh` does not.
+    It fits the flow in far fewer updates. `step` fits in a CUDA graph. `refresh` does not, and must
+    follow each step: without it, this is Adam.
     """
 
     @torch.no_grad()
@@ -881,7 +888,7 @@ class Soap(Adam):
 
 
 def refresh(agent: "Agent", step: Any) -> None:
-    """SOAP's slow part: follow every 4th gradient, and turn the bases every 40th, in place."""
+    # SOAP's slow part: follow every 4th gradient, and turn the bases every 40th, in place.
     for weight, state in agent.optimizer.state.items():
         if agent.settings.optimizer == "soap" and weight.ndim == 2 and step % 4 == 1:
             basis = state.setdefault("basis", torch.eye(weight.shape[1]).to(weight))
@@ -890,6 +897,7 @@ def refresh(agent: "Agent", step: Any) -> None:
             if step % 40 == 1:
                 # In float32, eigh can fail to converge. `fit` reports what is not finite.
                 turn = torch.linalg.eigh(moment.nan_to_num().double())[1].float()
+                # moment.T is a view, so moment turns on both sides. A variance turns by squares.
                 for tensor in basis, moment, moment.T, state["exp_avg"]:
                     tensor[:] = tensor @ turn
                 state["exp_avg_sq"][:] = state["exp_avg_sq"] @ turn**2
@@ -905,7 +913,7 @@ class Scaler(nn.Module):
         return (values - self.centre) / self.scale
 
     def read(self, values: Any) -> Tensor:
-        """A user's row or rows, checked, in standard units."""
+        # A user's row or rows, checked, in standard units.
         with refusing(f"each row must be {len(self.scale)} finite numbers, unlike {values!r:.60}"):
             rows = torch.tensor(np.array(values, "float32"))
             require(rows.shape[-1] == len(self.scale) and rows.isfinite().all())
@@ -962,7 +970,7 @@ class Agent(UHM):
         return batch
 
     def prepare(self, batch: Batch) -> Batch:
-        """Set the step size (in place, since a CUDA graph holds on to it), and standardise."""
+        # Set the step size (in place, since a CUDA graph holds on to it), and standardise.
         args = self.settings
         left = (1 - self.step / args.total_steps) / args.decay_fraction
         share = torch.where(left > 0, left.clamp(max=1) ** 2, 1)  # whole again, past the end
@@ -971,7 +979,7 @@ class Agent(UHM):
 
     def update(self, batch: Batch, losses: Any = None) -> Metrics:
         metrics = super().update(self.prepare(batch), losses)
-        if not losses:  # With `losses`, this may be in a CUDA graph, so the caller does it.
+        if not losses:  # With `losses`, this may be in a CUDA graph, so the caller must do it.
             refresh(self, self.step)
         for name in "q_mean", "q_min", "q_max":
             metrics[name] = metrics[name] * self.rewards.scale
@@ -1028,7 +1036,7 @@ class Agent(UHM):
 
 # ----- Files --------------------------------------------------------------------------------------
 def write_whole(path: Place, content: bytes, mark: object = "") -> None:
-    """The file takes the path's place only once it is all on the disk."""
+    # The file takes the path's place only once it is all on the disk.
     path = Path(path).expanduser()
     os.makedirs(path.parent, exist_ok=True)
     with open(f"{path}{mark}.partial", "wb") as file:
@@ -1068,7 +1076,7 @@ def load(path: Place, device: Any = "cpu", **parts: Any) -> Agent:
 # ----- Evaluation ---------------------------------------------------------------------------------
 @contextmanager
 def isolated(args: Settings) -> Iterator:
-    """Set the globals that a result depends on, and put the caller's back afterwards."""
+    # Set the globals that a result depends on, and put the caller's back afterwards.
     # On AMD's processors "medium" only picks a quicker fp32 kernel. Others may round to bf16.
     precision = "medium" if "AMD" in torch.cpu.get_capabilities()["cpu_name"] else "highest"
     with ExitStack() as undo, torch.random.fork_rng([]):
@@ -1085,7 +1093,7 @@ def isolated(args: Settings) -> Iterator:
 
 
 def play(agent: Agent, env: Any, episode: int) -> Row:
-    """An episode's return, and any success: at its last step, and at any step."""
+    # An episode's return, and any success: at its last step, and at any step.
     entropy = np.random.SeedSequence([agent.args.seed, int(agent.step), episode])
     seed = entropy.generate_state(1).item()
     space = env.action_space  # OGBench builds one at each look.
@@ -1118,7 +1126,7 @@ def describe(row: Row, shown: str = "step|q_mean|updates|success$|return|.*_erro
 
 # ----- Training -----------------------------------------------------------------------------------
 def updates(agent: Any, dataset: Any, compile: bool, capture: bool) -> Iterator:
-    """The metrics of one update after another, made as quickly as the device allows."""
+    # The metrics of one update after another, made as quickly as the device allows.
     losses = agent.losses
     stream = None
     if capture:  # Lazy set-up, autograd's too, must be on the graph's stream. So all work is.
@@ -1160,7 +1168,7 @@ def attempt(what: str) -> Iterator:
 
 
 def hold_signals(until: ExitStack) -> list:
-    """Ctrl-C and a scheduler's signals wait in this list, and take effect when `until` closes."""
+    # Ctrl-C and a scheduler's signals wait in this list, and take effect when `until` closes.
     held: list = []
     until.callback(list, map(raise_signal, held))  # `map` is lazy, and this runs last.
     with suppress(ValueError):  # Only the main thread may set handlers.
@@ -1180,7 +1188,7 @@ def fit(
     read: Any = stored_run,  # The extras can also read older formats,
     results: Any = None,  # and update several agents at once.
 ) -> None:
-    """The training loop. It continues from the checkpoint in the run's folder."""
+    # The training loop. It continues from the checkpoint in the run's folder.
     args = agent.asked
     total = args.total_steps
     on_gpu = agent.step.is_cuda
@@ -1206,19 +1214,19 @@ def fit(
     log: list = []
     sums: Row = {}  # of the metrics since the last row, on the device so that nothing waits for it
     summed = 0
-    seconds = 0.0
+    seconds = lap = 0.0  # of training: up to the last row, and since then
 
     def write(name: str, *rows: Row) -> None:
         write_whole(f"{folder}/{name}", "".join(f"{json.dumps(row)}\n" for row in rows).encode())
 
     def save() -> None:
-        """The checkpoint holds everything, so the other files can always be written anew."""
+        # The checkpoint holds everything, so the other files can always be written anew.
         if not all(weight.isfinite().all() for weight in agent.parameters()):
             raise FloatingPointError("the loss became non-finite; lower --learning-rate")
         agent.save(
             f"{folder}/checkpoint.pt",
             identity=identity,
-            run=[config, log, sums, summed, seconds],
+            run=[config, log, sums, summed, seconds, monotonic() - started],
             optimizer={"state": agent.optimizer.state_dict()["state"]},
             rng=rng.get_rng_state(),
         )
@@ -1231,13 +1239,14 @@ def fit(
         except OSError as error:  # One with a number says that the file system has no locks.
             require(error.errno, f"another process is running in {folder}")
         if saved := read(folder):
-            for key in identity | saved["identity"]:
-                old, new = saved["identity"].get(key), identity.get(key)
+            theirs = saved.get("identity", {})  # A saved agent has none.
+            for key in identity | theirs:
+                old, new = theirs.get(key), identity.get(key)
                 require(old == new, f"{folder} holds another run: {key} was {old}, not {new}")
             agent.load_state_dict(saved["weights"])
             agent.optimizer.load_state_dict(agent.optimizer.state_dict() | saved["optimizer"])
             rng.set_rng_state(saved["rng"])
-            config, log, sums, summed, seconds = saved["run"]
+            config, log, sums, summed, seconds, lap = saved["run"]
             if agent.code not in config["code"]["hash"]:
                 print(f"warning: other code has trained {folder} so far", file=sys.stderr)
                 config["code"]["hash"] += f"+{agent.code}" * bool(agent.step < total)
@@ -1255,7 +1264,7 @@ def fit(
         every = args.eval_every or math.ceil(total / 10)
         evaluations = [*range(every, total, every), total] if score and args.eval_episodes else []
         held = []
-        started = monotonic()
+        started = monotonic() - lap
 
         for step in range(first, total + 1):
             # What is due comes before the update, so that a stop can interrupt an evaluation.
@@ -1314,13 +1323,13 @@ def train(args: Settings, dataset: Any = None, **options: Any) -> Agent:
 
 
 def horizon_measure(*given: Any) -> tuple:
-    """ξ(k), ν(k) and p_H(k), given (k, λ, γ, k_max), to look at. Training needs only weights."""
+    # ξ(k), ν(k) and p_H(k), given (k, λ, γ, k_max), to look at. Training needs only the weights.
     return extras("horizon_measure").horizon_measure(*given)
 
 
 # ----- The command --------------------------------------------------------------------------------
 def extras(request: object) -> Any:
-    """uhm_extras, to which the public functions hand whole calls that this file cannot serve."""
+    # uhm_extras, to which the public functions hand whole calls that this file cannot serve.
     with refusing(f"{request} needs uhm_extras: pip install uhm's repository"):
         from uhm_extras import api
     require(
@@ -1331,7 +1340,7 @@ def extras(request: object) -> Any:
 
 
 def parse(words: list, defaults: Settings) -> tuple:
-    """The settings that were typed, and the words that `defaults` has no flag for."""
+    # The settings that were typed, and the words that `defaults` has no flag for.
     import tyro
 
     args, rest = tyro.cli(type(defaults), args=words, default=defaults, return_unknown_args=True)

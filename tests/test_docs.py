@@ -1,5 +1,6 @@
 """The examples in the README and docs/ run as they are printed, and learn."""
 
+import sys
 import types
 
 import gymnasium
@@ -9,7 +10,7 @@ import torch
 
 import uhm
 from helpers import SMALL, chain_arrays, distance_from_the_chain, documented_code, method_block
-from test_uhm import check_chain_values
+from test_uhm import chain_dataset, check_chain_values
 
 pytestmark = pytest.mark.slow
 STARTS = np.array([[-0.5], [0.0], [0.5]], np.float32)
@@ -61,6 +62,16 @@ def test_n_step_td_learns_the_chains_values_and_its_longest_future():
     check_chain_values(agent, 0.9)
     futures = agent.predict(np.eye(4)[[0] * 2000], np.zeros((2000, 1)), 5)
     assert distance_from_the_chain(*futures, 0, 5) <= 0.15
+
+
+def test_a_lone_copy_learns_from_rows_that_the_user_links(monkeypatch):
+    monkeypatch.setitem(sys.modules, "uhm_extras", None)
+    chain = chain_dataset()
+    rows = chain.states[:, :-1], chain.actions, chain.rewards, chain.states[:, -1] > 0
+    settings = {"gamma": 0.9, "total_steps": 800, "learning_rate": 0.01, "ema_rate": 0.1}
+    settings |= {"width": 32, "reward_width": 16, "depth": 2, "decay_fraction": 0.6}
+    train_alone = run_example(4, uhm=uhm, torch=torch)["train_alone"]
+    check_chain_values(train_alone(*rows, torch.arange(20_000) == 19_999, **settings), 0.9)
 
 
 def pay(position):

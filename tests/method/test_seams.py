@@ -35,6 +35,7 @@ from test_uhm import (
     CHAIN,
     CHAIN_REWARDS,
     same_weights,
+    trained_measure,
 )
 from uhm import Args, Dataset
 from uhm_extras import agents
@@ -170,3 +171,8 @@ def test_a_pickled_or_copied_agent_trains_on_as_the_original_does(algo):
         torch.manual_seed(1)
         one.update(dataset.sample(one))
     assert same_weights(copies[0], agent) and same_weights(copies[1], agent)
+
+
+def test_the_measure_to_look_at_is_the_one_that_training_uses():
+    given = torch.arange(1.0, 10), torch.tensor(0.8), 0.99, torch.tensor(7.0)
+    torch.testing.assert_close(uhm.horizon_measure(*given), trained_measure(*given))

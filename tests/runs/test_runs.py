@@ -113,6 +113,23 @@ def test_log_rows_hold_the_mean_metrics_since_the_last_row():
     assert read_log("run")[1] == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_stop_changes_neither_the_logged_speed_nor_the_training_time(monkeypatch):
+    clock, update = [0.0], Agent.update
+
+    def half_a_second(*inputs):
+        clock[0] += 0.5
+        return update(*inputs)
+
+    monkeypatch.setattr(uhm, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(Agent, "update", half_a_second)
+    with failing_save(30, OSError()), pytest.raises(OSError):
+        uhm.train(Args(**RUN, run_dir="run"), episodes())
+    uhm.train(Args(**RUN, run_dir="run"), episodes())
+    rows = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
+    assert [row["updates_per_second"] for row in rows] == [2] * 4
+    assert json.loads(Path("run/result.json").read_text())["training_seconds"] == 20
+
+
 def test_evaluation_never_disturbs_training_and_the_score_is_the_last_three():
     args = Args(**RUN, env_id="Pendulum-v1", eval_every=9)
     evaluated = uhm.train(changed(args, eval_episodes=1, run_dir="with"), pendulum_sized())
@@ -279,6 +296,9 @@ def test_a_lone_copy_saves_on_ctrl_c_continues_and_names_what_needs_the_extras(m
     assert same_weights(uhm.train(args), whole) and read_log(folder) == read_log("whole")
     with pytest.raises(InputError, match="holds another run"):
         uhm.train(changed(args, beta=0, run_dir="whole"))
+    whole.save("saved/checkpoint.pt")
+    with pytest.raises(InputError, match="saved holds another run"):
+        uhm.train(changed(args, run_dir="saved"))
     for request in [
         lambda: Args(algo="td"),
         lambda: Args(preset="chunked"),

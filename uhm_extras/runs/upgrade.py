@@ -65,7 +65,9 @@ def upgrade(saved: Row, path: Path) -> Row:
     config["wandb_id"] = run.get("id")
     new["identity"] = settings.deciding() | {"on a GPU": args["device"] != "cpu"}
     new["identity"] |= {"parts": new["parts"], "data fingerprint": fingerprint}
-    new["run"] = [config, run["log"], run["sums"], run["summed"], run["seconds"]]
+    speeds = [row["updates_per_second"] for row in run["log"] if row.get("updates_per_second")]
+    lap = run["summed"] / speeds[-1] if speeds else 0.0  # They kept no time since the last row.
+    new["run"] = [config, run["log"], run["sums"], run["summed"], run["seconds"], lap]
     new["pending"] = [  # rows of format 1 that waited for an evaluation, with its weights
         x | {"weights": upgrade_weights(x["weights"], kind)} if x["episodes"] else x
         for x in run.get("pending", [])
