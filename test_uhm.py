@@ -213,7 +213,7 @@ def test_a_short_run_learns_the_chains_values_rewards_and_endings(preset, optimi
     quick = {"total_steps": 700, "learning_rate": 0.01, "ema_rate": 0.1, "decay_fraction": 0.6}
     args = uhm.Args("scene-play", preset=preset, device="cpu", gamma=0.9, alpha=1, **small, **quick)
     args.optimizer = optimizer  # With Adam, so short a run leaves the offset flow underfit.
-    args.flip_fraction = 0.0  # Extra rows would make an ending by chance look likelier.
+    args.goal_fraction = 0.0  # Extra rows would make an ending by chance look likelier.
     dataset = chain_dataset()
     agent = uhm.Agent(args, dataset.units)
     for _ in range(args.total_steps):

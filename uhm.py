@@ -26,7 +26,7 @@ ours, and docs/method.md has their reasons:
                    contact margin of its data (make_env)
     by default     small networks, with a sine layer in actor and critic; faster rates, an earlier
                    rise of λ and a falling step size; a flow that predicts the move, is trained on
-                   its end point and rounds switches (OffsetFlow); more rows beside endings and
+                   its end point and rounds switches (OffsetFlow); more rows near goals and
                    switches (AugmentedDataset.sample). On the ant and point mazes: SOAP for Adam
                    (Soap), one critic, and other β, λ_f, γ and α. CPU_PRESET has every number, and
                    --preset paper has none of this.
@@ -37,7 +37,6 @@ import json
 import os
 import re
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
@@ -53,11 +52,12 @@ from time import monotonic
 from tomllib import loads
 from typing import Any, get_args
 from urllib.request import urlopen
+from warnings import filterwarnings
 from zipfile import ZipFile
 
 import numpy as np
 from filelock import FileLock
-from numpy import ndarray
+from numpy import ndarray, random
 from torch import cuda
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
@@ -72,8 +72,8 @@ from functools import partial
 from typing import Literal, NamedTuple, cast
 
 import torch
-from torch import Tensor, nn
-from torch.nn import Buffer
+from torch import Tensor, nn, no_grad, where
+from torch.nn import Buffer, Module, ModuleList
 from torch.optim import Adam
 
 Metrics = dict[str, Tensor]
@@ -164,8 +164,8 @@ def sample_horizon(uniform: Tensor, lam: Tensor, gamma: float, k_max: Tensor) ->
 
 def horizon_weights(n: Tensor, lam: Tensor, gamma: float, k_max: Tensor) -> Pair:
     """w_ξ = ξ(n) / p_H(n) and w_ν = ν(n) / p_H(n), with which one n stands for the whole sum."""
-    w_xi = torch.where(n < k_max, lam / (1 - lam * gamma), 0.0)
-    w_nu = torch.where(n < k_max, (1 - lam) / (1 - lam * gamma), 1.0)
+    w_xi = where(n < k_max, lam / (1 - lam * gamma), 0.0)
+    w_nu = where(n < k_max, (1 - lam) / (1 - lam * gamma), 1.0)
     return w_xi, w_nu
 
 
@@ -191,7 +191,7 @@ class Measure:
         return n, *horizon_weights(n, lam, self.settings.gamma, k_max)
 
 
-class MLP(nn.Module):
+class MLP(Module):
     def __init__(
         self,
         inputs: int,
@@ -205,7 +205,7 @@ class MLP(nn.Module):
         self.activation = nn.GELU() if activation == "gelu" else nn.ReLU()
         self.has_sine = norm and activation == "sine"  # Ours: it tells like states apart sooner.
         normalise = nn.LayerNorm if norm else nn.Identity
-        self.layers = nn.ModuleList(
+        self.layers = ModuleList(
             nn.Sequential(nn.Linear(size, width), normalise(width))
             for size in [inputs] + [width] * (depth - 1)
         )
@@ -221,7 +221,7 @@ class MLP(nn.Module):
         return self.head(x)
 
 
-class Flow(nn.Module):
+class Flow(Module):
     """The horizon model: a velocity field v that carries noise at τ = 0 to a state at τ = 1."""
 
     def __init__(self, settings: Hyperparameters):
@@ -235,23 +235,23 @@ class Flow(nn.Module):
         return self.net(x, tau, state, action, n[..., None].log())
 
     def sample(self, x: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
-        """Euler steps from the noise x to a sample of m(· | s, a, n)."""
+        # Euler steps from the noise x to a sample of m(· | s, a, n).
         for index in range(self.steps):
             tau = torch.full_like(n[..., None], index / self.steps)
             x = x + self(x, tau, state, action, n) / self.steps
         return x
 
     def error(self, x1: Tensor, noise: Noise, state: Tensor, *given: Tensor) -> Tensor:
-        """How far v is from the straight path between x0 and x1, given (s, a, n)."""
+        # How far v is from the straight path between x0 and x1, given (s, a, n).
         x = (1 - noise.tau) * noise.x0 + noise.tau * x1
         return self(x, noise.tau, state, *given) - (x1 - noise.x0)
 
 
-class Critic(nn.Module):
+class Critic(Module):
     def __init__(self, settings: Hyperparameters):
         super().__init__()
         inputs = settings.observation_dim + settings.action_dim
-        self.twins = nn.ModuleList(
+        self.twins = ModuleList(
             MLP(inputs, 1, settings.width, settings.depth, True, settings.activation)
             for _ in range(settings.critics)
         )
@@ -276,7 +276,7 @@ class Actor(MLP):
         self.alpha = settings.alpha
         self.policy_noise = settings.policy_noise
 
-    def act(self, observation: Tensor, critic: nn.Module, noise: Tensor | None = None) -> Tensor:
+    def act(self, observation: Tensor, critic: Module, noise: Tensor | None = None) -> Tensor:
         """μ(s); or, given normal noise, the smoothed action for a target."""
         action = self(observation).tanh()
         if noise is None:
@@ -289,12 +289,12 @@ class Actor(MLP):
         return self.alpha * cloning - q(action).mean()
 
 
-def reward_net(settings: Hyperparameters) -> nn.Module:
+def reward_net(settings: Hyperparameters) -> Module:
     inputs = settings.observation_dim + settings.action_dim
     return MLP(inputs, 1, settings.reward_width, settings.depth, False, settings.activation)
 
 
-class UHM(nn.Module):
+class UHM(Module):
     """Learn by `update(Batch(...))`, and act by `actor.act(observations, critic)`."""
 
     def __init__(
@@ -326,7 +326,7 @@ class UHM(nn.Module):
 
     def losses(self, batch: Batch, noise: Noise, progress: Tensor) -> tuple:
         """Steps 1 to 7: the summed loss and its metrics, as a pure function."""
-        with torch.no_grad():
+        with no_grad():
             # 1. Draw how far to look.
             lam, k_max = self.measure.schedule(progress)
             n, w_xi, w_nu = self.measure.draw(noise.horizon, lam, k_max)
@@ -372,11 +372,11 @@ class UHM(nn.Module):
         next_state = augment(batch.next_observation, batch.terminal)
         use_data = (noise.coin < self.settings.beta) & batch.next_action.isfinite().all(1)
         action = self.ema.actor.act(batch.next_observation, self.ema.critic, noise.action[0])
-        action = torch.where(use_data[..., None], batch.next_action, action)
+        action = where(use_data[..., None], batch.next_action, action)
         # Rows that need no jump make one too, which keeps the shapes fixed. The clamp avoids log 0.
         jump = self.generate(noise.x0, next_state, action, (n - 1).clamp(min=1))
         is_known = (n == 1) | (batch.terminal > 0)
-        return torch.where(is_known[..., None], next_state, jump)
+        return where(is_known[..., None], next_state, jump)
 
     def generate(self, x0: Tensor, *given: Tensor) -> Tensor:
         """A sample of the EMA flow, given (s, a, n), whose flag is either up or down."""
@@ -417,7 +417,7 @@ class UHM(nn.Module):
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
-        with torch.no_grad():
+        with no_grad():
             torch._foreach_lerp_([*self.ema.parameters()], self.followed, self.settings.ema_rate)
         self.step.add_(1)
         return metrics
@@ -458,7 +458,8 @@ class Settings(Hyperparameters, Basics):
     optimizer: Literal["adam", "soap"] = "adam"  # SOAP costs more, and needs fewer updates.
     flow_output: str = "velocity"  # or offset, which predicts the move
     round_binary: bool = False  # the offset flow rounds switches: observations with two values
-    flip_fraction: float = 0.0  # the share of rows from beside a flip of a switch, or an ending
+    goal_fraction: float = 0.0  # the share of rows from the ten steps before a terminal state
+    flip_fraction: float = 0.0  # the share from beside a flip of a switch
     decay_fraction: float = 0.0  # the last share of training, in which the step size falls
     dataset_episodes: int | None = None  # use only the first so many episodes
     eval_episodes: int = 50  # in each of the three evaluations that make the score; 0 skips them
@@ -543,7 +544,7 @@ schedule_fraction = 0.15
 flow_output = "offset"
 flow_steps = 2
 round_binary = true
-flip_fraction = 0.03
+goal_fraction = 0.03
 
 [puzzle-3x3]
 total_steps = 80_000
@@ -582,7 +583,7 @@ ema_rate = 0.1
 LIMITS = loads("""
 "gamma lambda_final" = [0, 0.999999]
 "tail_mass ema_rate" = [1e-30, 1]
-"beta schedule_fraction flip_fraction decay_fraction" = [0, 1]
+"beta schedule_fraction goal_fraction flip_fraction decay_fraction" = [0, 1]
 "alpha policy_noise learning_rate eval_episodes" = [0, 1e18]
 "total_steps flow_steps batch_size width reward_width depth critics" = [1, 1e18]
 "dataset_episodes eval_every log_every checkpoint_every" = [1, 1e18]
@@ -652,7 +653,7 @@ def Args(env_id: str | None = None, **given: Any) -> Settings:
 
 
 def resolve(args: Settings, checked: Any = Settings) -> Settings:
-    """A checked copy."""
+    # A checked copy.
     for setting in fields(checked):
         value = getattr(args, setting.name)
         kind: Any = float | int if setting.type is float else setting.type
@@ -672,7 +673,7 @@ BIT = 3.0  # A switch is ±BIT: networks learn switches sooner when they stand o
 
 @dataclass
 class Units:
-    """What the networks need to know of the data. They see (x - centre) / scale."""
+    # What the networks need to know of the data. They see (x - centre) / scale.
 
     observation_centre: Tensor
     observation_scale: Tensor
@@ -686,7 +687,7 @@ class Units:
     binary: Tensor  # (S,) which observations are switches
 
 
-class AugmentedDataset(nn.Module):
+class AugmentedDataset(Module):
     """Rows that each point to their successor, or to themselves if terminal or at a timeout."""
 
     scale_floor = 0.05  # of an observation: on OGBench, an idle sensor must not look busy
@@ -704,8 +705,12 @@ class AugmentedDataset(nn.Module):
         self.rows: Tensor = Buffer(torch.cat([moves, index[terminal]]))  # Goals teach their 0.
         self.units = self.measure(moves)
 
-        # A short run would meet too few of the rows where a switch or the terminal flag flips.
-        switches = torch.column_stack([states[:, self.units.binary], terminal])
+        # A short run would meet too few of the rows that reach a goal, or flip a switch.
+        ahead = moves
+        for _ in range(10):
+            ahead = successors[ahead]
+        self.goal_rows: Tensor = Buffer(moves[terminal[ahead]])
+        switches = states[:, self.units.binary]
         flips = (switches != switches[successors]).any(1)
         flips |= flips[successors] | flips.roll(1)  # and the rows on either side
         self.flip_rows: Tensor = Buffer(moves[flips[moves]])
@@ -727,12 +732,12 @@ class AugmentedDataset(nn.Module):
         batch = self.batch(moves)
         spread, mean = torch.std_mean(batch.observation, 0)
         spread = spread.clamp((high - low) / 20)  # Spikes must not tower over the rest.
-        scale = torch.where(binary, (high - low) / 2 / BIT, spread.clamp(self.scale_floor))
+        scale = where(binary, (high - low) / 2 / BIT, spread.clamp(self.scale_floor))
         move = (batch.next_observation - batch.observation).std(0) / scale
         reward_scale = float(batch.reward.abs().max()) or 1.0
         mean_reward = float(batch.reward.mean()) / reward_scale
         return Units(
-            observation_centre=torch.where(binary, (low + high) / 2, mean),
+            observation_centre=where(binary, (low + high) / 2, mean),
             observation_scale=scale,
             action_centre=torch.zeros_like(self.actions[0]),
             action_scale=torch.ones_like(self.actions[0]),
@@ -767,9 +772,10 @@ class AugmentedDataset(nn.Module):
             return pool[torch.randint(len(pool), [args.batch_size], device=pool.device)]
 
         rows = draw(self.rows)
-        if args.flip_fraction and len(self.flip_rows):
-            rare = draw(self.flip_rows)
-            rows = rare.where(torch.rand_like(rows.float()) < args.flip_fraction, rows)
+        rare = (self.flip_rows, args.flip_fraction), (self.goal_rows, args.goal_fraction)
+        for pool, share in rare:
+            if share and len(pool):
+                rows = draw(pool).where(torch.rand_like(rows.float()) < share, rows)
         return self.batch(rows)
 
 
@@ -781,7 +787,7 @@ def Dataset(data: Any) -> AugmentedDataset:
 # ----- OGBench ------------------------------------------------------------------------------------
 def make_env(env_id: Any, task: int | None = None, **options: Any) -> Any:
     """An OGBench task, or any other Gymnasium environment."""
-    warnings.filterwarnings("ignore", module=r"glfw|gymnasium\.spaces")  # of no display, and casts
+    filterwarnings("ignore", module=r"glfw|gymnasium\.spaces")  # of no display, and casts
     import gymnasium
     import mujoco
     import ogbench  # noqa: F401  # It registers its environments.
@@ -862,11 +868,11 @@ class OffsetFlow(Flow):
 
     def sample(self, x: Tensor, state: Tensor, *given: Tensor) -> Tensor:
         x = state + self.stride * super().sample(x, state, *given)
-        return torch.where(self.rounded, BIT * x.sign(), x)  # The critic never saw half a switch.
+        return where(self.rounded, BIT * x.sign(), x)  # The critic never saw half a switch.
 
     def error(self, x1: Tensor, noise: Noise, state: Tensor, *given: Tensor) -> Tensor:
-        error = super().error((x1 - state) / self.stride, noise, state, *given)
-        return error * (1 - noise.tau)  # the end point's error: v's has a pole at τ = 1
+        # The end point's error: v's has a pole at τ = 1.
+        return super().error((x1 - state) / self.stride, noise, state, *given) * (1 - noise.tau)
 
 
 class Soap(Adam):
@@ -876,7 +882,7 @@ class Soap(Adam):
     follow each step: without it, this is Adam.
     """
 
-    @torch.no_grad()
+    @no_grad()
     def step(self) -> None:  # type: ignore[override]
         turned = [(w, w.clone(), x["basis"]) for w, x in self.state.items() if "basis" in x]
         for weight, _, basis in turned:
@@ -903,7 +909,7 @@ def refresh(agent: "Agent", step: Any) -> None:
                 state["exp_avg_sq"][:] = state["exp_avg_sq"] @ turn**2
 
 
-class Scaler(nn.Module):
+class Scaler(Module):
     def __init__(self, centre: Tensor, scale: Tensor):
         super().__init__()
         self.centre = Buffer(centre, persistent=False)
@@ -957,7 +963,7 @@ class Agent(UHM):
 
     @property
     def args(self) -> Settings:
-        """A copy, so that no edit can part the settings from the networks that they built."""
+        # A copy, so that no edit can part the settings from the networks that they built.
         return copy(self.asked)
 
     def standardise(self, batch: Batch) -> Batch:
@@ -973,7 +979,7 @@ class Agent(UHM):
         # Set the step size (in place, since a CUDA graph holds on to it), and standardise.
         args = self.settings
         left = (1 - self.step / args.total_steps) / args.decay_fraction
-        share = torch.where(left > 0, left.clamp(max=1) ** 2, 1)  # whole again, past the end
+        share = where(left > 0, left.clamp(max=1) ** 2, 1)  # whole again, past the end
         self.optimizer.param_groups[0]["lr"].copy_(args.learning_rate * share)
         return self.standardise(batch)
 
@@ -991,7 +997,7 @@ class Agent(UHM):
         with refusing("each observation needs one action"):
             return observation, action.reshape(*observation.shape[:-1], self.settings.action_dim)
 
-    @torch.no_grad()
+    @no_grad()
     def act(self, observations: Any) -> ndarray:
         """The actor's actions, (N, A). Here and below, one observation gets one answer."""
         observation = self.observations.read(observations)
@@ -1002,7 +1008,7 @@ class Agent(UHM):
         """The actions to take in turn before the next look, (N, 1, A)."""
         return self.act(observations)[..., None, :]
 
-    @torch.no_grad()
+    @no_grad()
     def value(self, observations: Any, actions: Any) -> ndarray:
         """Q(s, a), (N,)."""
         return self.rewards.write(self.critic(*self.read(observations, actions)).mean(0))
@@ -1080,9 +1086,9 @@ def isolated(args: Settings) -> Iterator:
     # On AMD's processors "medium" only picks a quicker fp32 kernel. Others may round to bf16.
     precision = "medium" if "AMD" in torch.cpu.get_capabilities()["cpu_name"] else "highest"
     with ExitStack() as undo, torch.random.fork_rng([]):
-        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(random.set_state, random.get_state())
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        np.random.seed(args.seed)  # Mazes use it.
+        random.seed(args.seed)  # numpy's, which mazes use
         torch.default_generator.manual_seed(args.seed)
         if args.device != "cpu":
             undo.enter_context(cuda.device(args.device))
@@ -1094,7 +1100,7 @@ def isolated(args: Settings) -> Iterator:
 
 def play(agent: Agent, env: Any, episode: int) -> Row:
     # An episode's return, and any success: at its last step, and at any step.
-    entropy = np.random.SeedSequence([agent.args.seed, int(agent.step), episode])
+    entropy = random.SeedSequence([agent.args.seed, int(agent.step), episode])
     seed = entropy.generate_state(1).item()
     space = env.action_space  # OGBench builds one at each look.
     space.seed(seed)
@@ -1209,7 +1215,8 @@ def fit(
         "parts": agent.parts,
         "hardware": cuda.get_device_name() if on_gpu else cpu,
         "code": {"version": __version__, "hash": agent.code},
-        "versions": {package.name: package.version for package in distributions()},
+        # Of a package's two copies, the first is the one imported.
+        "versions": {package.name: package.version for package in reversed([*distributions()])},
     }
     log: list = []
     sums: Row = {}  # of the metrics since the last row, on the device so that nothing waits for it

@@ -103,7 +103,7 @@ def test_default_tasks_are_ogbenchs():
 
 def test_only_ogbench_is_oversampled_by_default():
     for env_id, share in [("scene-play", 0.03), ("Pendulum-v1", 0), (None, 0)]:
-        assert Args(env_id).flip_fraction == share
+        assert Args(env_id).goal_fraction == share
 
 
 @pytest.mark.parametrize("preset", ["cpu", "paper", "chunked"])

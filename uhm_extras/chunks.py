@@ -11,7 +11,7 @@ from torch import Tensor
 
 from uhm import AugmentedDataset, require
 from uhm_extras.data.columns import warn
-from uhm_extras.data.linking import Episodes, rows_before_terminals, with_ends
+from uhm_extras.data.linking import Episodes, with_ends
 from uhm_extras.data.units import layout_of, make_units
 
 
@@ -51,7 +51,10 @@ def chunked(dataset: AugmentedDataset, length: int, gamma: float) -> Episodes:
     values["action_centre"] = data.units.action_centre.repeat(length)
     values["action_scale"] = data.units.action_scale.repeat(length)
     chunks.units = make_units(**values)
-    chunks.goal_rows = rows_before_terminals(chunks, math.ceil(10 / length))  # steps, not chunks
+    ahead = chunks.goal_rows
+    for _ in range(math.ceil(10 / length)):  # ten steps, not ten chunks
+        ahead = successors[ahead]
+    chunks.goal_rows = chunks.goal_rows[terminal[ahead]]
     return chunks
 
 

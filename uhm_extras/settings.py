@@ -33,7 +33,6 @@ class Data:
     dataset: str | Path | None = None  # your own data, in place of OGBench's
     data_source: Literal["auto", "official", "regenerated"] = "auto"  # auto prefers official
     time_limit: int | None = None  # steps in an episode (None: the environment's own limit)
-    goal_fraction: float = 0.0  # the share of rows from the ten steps before a terminal state
     holdout_episodes: int = 0  # keep these out of training, and log the errors on them
     as_stated: bool = False  # your data is right as it is: infer nothing, and doubt nothing
     shards: bool = False  # read OGBench's large set, as the name NAME-100m-v0 also asks
@@ -79,14 +78,14 @@ FREE |= {"dataset", "data_source", "as_stated", "init_from"}  # Hashes of their 
 FREE |= vars(uhm.Settings()).keys() - uhm.Settings().deciding().keys()
 
 # What the cpu preset changes for data that is not OGBench's. docs/method.md has the reasons.
-OWN_DATA: Row = {"flow_output": "chances", "flow_steps": 8, "flip_fraction": 0.0, "waves": True}
+OWN_DATA: Row = {"flow_output": "chances", "flow_steps": 8, "goal_fraction": 0.0, "waves": True}
 OWN_DATA |= {"clip_futures": True, "clip_values": True, "alpha_unit": "effect", "alpha": 0.5}
 
 # --preset chunked is the cpu preset with these changes. Each row that fits the name applies.
 ARM = {"hide_joints": True, "goal_fraction": 0.02}
 CHUNKED_PRESET: list[tuple[str, Row]] = [
     ("", {"chunk": 5, "heads": 4, "learning_rate": 3e-3, "policy_noise": 0.0}),
-    ("", {"flip_fraction": 0.0}),
+    ("", {"goal_fraction": 0.0, "flip_fraction": 0.0}),
     ("scene", ARM | {"alpha": 0.2, "gamma": 0.996, "total_steps": 20_000}),
     ("cube", ARM | {"landmarks": True, "alpha": 0.15, "gamma": 0.995, "total_steps": 12_000}),
     ("cube-single", {"alpha": 0.12, "gamma": 0.99}),
@@ -107,7 +106,6 @@ def all_settings(args: uhm.Settings | Row) -> AllSettings:
         require(value is None or value >= 1, f"{name} must be at least 1")
     for name in "holdout_episodes", "eval_workers":
         require(getattr(settings, name) >= 0, f"{name} must be at least 0")
-    require(0 <= settings.goal_fraction <= 1, "goal_fraction must be from 0 to 1")
     return settings
 
 

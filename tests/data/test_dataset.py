@@ -112,14 +112,14 @@ def test_fractions_draw_the_rows_near_a_terminal_or_a_flip():
     dataset = Dataset(arrays)
     flip_rows = dataset.flip_rows
     assert (flip_rows.tolist(), dataset.goal_rows.tolist()) == (
-        [99, 100, 101, 199, 200, 201],
+        [99, 100, 101],
         list(range(191, 201)),
     )
     agent = make_agent(dataset, goal_fraction=0.2, flip_fraction=0.5, batch_size=20_000)
     drawn = dataset.sample(agent).observation[:, 0]
-    near_goal = 0.2 + 0.4 * 2 / 6 + 0.4 * 10 / 399  # Two rows are of both kinds.
+    near_goal = 0.2 + 0.4 * 10 / 399
     assert np.isin(drawn, dataset.goal_rows).mean() == pytest.approx(near_goal, abs=0.01)
-    near_flip = 0.2 * 2 / 10 + 0.4 + 0.4 * 6 / 399
+    near_flip = 0.4 + 0.4 * 3 / 399
     assert np.isin(drawn, flip_rows).mean() == pytest.approx(near_flip, abs=0.01)
 
 

@@ -3,18 +3,17 @@
 import copy
 from dataclasses import replace
 from hashlib import sha256
-from typing import Any, TypeVar
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from uhm import FLAG, Agent, AugmentedDataset, Batch, Row, Units, require
+from uhm import FLAG, AugmentedDataset, Row, Units, require
 from uhm_extras.data import endings, formats
 from uhm_extras.data.units import make_units
 
 Linked = tuple[np.ndarray, ...]  # states, successors, actions, rewards and ends
-Rows = TypeVar("Rows", bound=AugmentedDataset)
 MEASURED = 500_000  # moves that give the observations' moments; more would only take memory
 
 
@@ -32,15 +31,6 @@ class Episodes(AugmentedDataset):
             digest.update(tensor.numpy().ravel().data)
         self.summary |= {"origin": "arrays", "rows": len(ends)}
         self.summary["fingerprint"] = digest.hexdigest()[:16]
-        self.goal_rows: Tensor = nn.Buffer(rows_before_terminals(self))
-
-    def sample(self, agent: Agent) -> Batch:
-        batch, share = super().sample(agent), getattr(agent.settings, "goal_fraction", 0)
-        if not (share and len(self.goal_rows)):
-            return batch
-        rows = batch.source[1]
-        rare = self.goal_rows[torch.randint_like(rows, len(self.goal_rows))]
-        return self.batch(rare.where(torch.rand_like(rows, dtype=torch.float) < share, rows))
 
     def measure(self, moves: Tensor) -> Units:
         """A user's data may also have constant columns, busy switches, and any rewards."""
@@ -78,26 +68,14 @@ def link(source: Any, scale_floor: float = 0.0) -> Episodes:
 
 
 def with_ends(dataset: AugmentedDataset, ends: Tensor | None = None) -> Episodes:
-    """A view of any rows. If they lack their episodes' ends, those are `ends`, or the timeouts."""
-    if isinstance(dataset, Episodes):
-        return view_of(dataset)
-    dataset = view_of(dataset)
-    if ends is None:
-        is_last = dataset.successors == torch.arange(len(dataset.states))
-        ends = is_last & (dataset.states[:, -1] == 0)
+    """A view of any rows, with their episodes' ends. By default, those are the timeouts."""
+    view = view_of(cast(Episodes, dataset))
+    if ends is None and not hasattr(view, "ends"):
+        ends = (view.successors == torch.arange(len(view.states))) & (view.states[:, -1] == 0)
         ends[-1] = True
-    columns = dataset.states, dataset.successors, dataset.actions, dataset.rewards, ends
-    view = Episodes(tuple(column.numpy() for column in columns), dataset.scale_floor)
-    view.units, view.summary = dataset.units, dataset.summary
+    if ends is not None:
+        view.ends = nn.Buffer(ends)
     return view
-
-
-def rows_before_terminals(dataset: AugmentedDataset, steps: int = 10) -> Tensor:
-    terminal = dataset.states[:, -1] > 0
-    moves = ahead = dataset.rows[~terminal[dataset.rows]]
-    for _ in range(steps):
-        ahead = dataset.successors[ahead]
-    return moves[terminal[ahead]]
 
 
 def linked_rows(flat: dict[str, Any]) -> Linked:
@@ -150,7 +128,7 @@ def episode_ends(dataset: Episodes) -> torch.Tensor:
     return torch.from_numpy(ends).to(dataset.ends.device)
 
 
-def view_of(dataset: Rows) -> Rows:
+def view_of(dataset: Episodes) -> Episodes:
     """A dataset on the CPU that can be changed by assignment, and shares the rows until then."""
     shared = {id(tensor): tensor for tensor in dataset.buffers()}
     return copy.deepcopy(dataset, shared).cpu()

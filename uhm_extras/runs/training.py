@@ -17,7 +17,7 @@ from uhm_extras.data import holdout, sources
 from uhm_extras.data.doubts import Doubt
 from uhm_extras.data.linking import Episodes
 from uhm_extras.data.units import make_units
-from uhm_extras.runs import envs, inputs, starts, stored, tracking, upgrade, workers
+from uhm_extras.runs import envs, inputs, starts, stored, tracking, workers
 from uhm_extras.settings import GIVEN, AllSettings, all_settings, check_source
 
 
@@ -70,8 +70,6 @@ def prepare(
         cleanup.callback(simulator.close)
     notes = {"environment": envs.label_of(simulator)} if env else {}
     dataset = checked_data(settings, data, simulator)
-    if settings.began_in:
-        dataset.flip_rows = upgrade.older_flip_rows(dataset)
     dataset, held_out = holdout.split(dataset, settings.holdout_episodes)
     if settings.init_from:
         notes["parent"] = (settings.inputs or {})["parent"]

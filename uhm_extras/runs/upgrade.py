@@ -85,14 +85,6 @@ def upgrade_weights(weights: Row, kind: type[uhm.Agent]) -> Row:
     return {name: tensor for name, tensor in new.items() if name not in gone}
 
 
-def older_flip_rows(dataset: uhm.AugmentedDataset) -> torch.Tensor:
-    """Before format 3, an ending did not count as a flip."""
-    switches = dataset.states[:, dataset.units.binary]
-    flips = (switches != switches[dataset.successors]).any(1)
-    flips |= flips[dataset.successors] | flips.roll(1)
-    return dataset.flip_rows[flips[dataset.flip_rows]]
-
-
 def from_first(saved: Row) -> Row:
     """Format 1 as format 2."""
     args = saved["args"]
