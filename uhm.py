@@ -1270,7 +1270,7 @@ def fit(
         results = results or updates(agent, dataset.to(args.device), compile, on_gpu)
         every = args.eval_every or math.ceil(total / 10)
         evaluations = [*range(every, total, every), total] if score and args.eval_episodes else []
-        held = []
+        held = []  # type: list
         started = monotonic() - lap
 
         for step in range(first, total + 1):

@@ -96,6 +96,91 @@ def test_a_saved_or_exported_policy_is_valued(name):
         uhm.train(Args(**TINY, policy="first.pt2"), other)
 
 
+class Stateful(torch.nn.Module):
+    def __init__(self, inputs=3, outputs=2):
+        super().__init__()
+        layers = torch.nn.Linear(inputs, outputs), torch.nn.BatchNorm1d(outputs)
+        self.layers = torch.nn.Sequential(*layers, torch.nn.Dropout(0.5))
+        self.calls = torch.nn.Buffer(torch.zeros(()))
+
+    def forward(self, observations):
+        self.calls += 1
+        return self.layers(observations).tanh()
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda net: net, lambda net: net.forward, lambda net: lambda s: net(s)]
+)
+def test_a_network_in_training_mode_is_valued_as_deployed_and_left_as_it_was(wrap):
+    net, observations = Stateful(), episodes()["observations"]
+    before = copy.deepcopy(net)
+    agent = uhm.train(Args(**TINY, total_steps=3), episodes(), policy=wrap(net))
+    actions = agent.act(observations)
+    assert same_weights(net, before) and all(module.training for module in net.modules())
+    np.testing.assert_allclose(
+        actions, before.eval()(torch.tensor(observations)).detach(), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("preset", ["cpu", "paper"])
+def test_an_actor_with_batch_norm_and_dropout_uses_them_in_its_loss_alone(preset):
+    class Noisy(uhm.Actor):
+        def __init__(self, settings):
+            super().__init__(settings)
+            self.extra = Stateful(2, 2).layers
+
+        def forward(self, *inputs):
+            return self.extra(super().forward(*inputs))
+
+    args, observations = Args(**TINY, total_steps=3, preset=preset), episodes()["observations"]
+    agent = uhm.train(args, episodes(), actor=Noisy)
+    assert agent.actor.extra[1].num_batches_tracked == 3
+    assert torch.equal(agent.ema.actor.extra[1].running_mean, agent.actor.extra[1].running_mean)
+    loaded = uhm.load(agent.args.run_dir, actor=Noisy)
+    np.testing.assert_allclose(loaded.act(observations[0]), agent.act(observations)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("batch", [1, 5])
+def test_an_onnx_file_with_a_fixed_batch_size_is_valued(batch):
+    pytest.importorskip("onnxruntime")
+    text = '<ir_version: 8, opset_import: ["": 18]> '
+    text += f"policy (float[{batch}, 1] s) => (float[{batch}, 1] a) {{ a = Neg(s) }}"
+    onnx = pytest.importorskip("onnx")
+    onnx.save(onnx.parser.parse_model(text), "fixed.onnx")
+    agent = uhm.train(Args(**TINY, total_steps=1, policy="fixed.onnx"), pushes())
+    s = np.linspace(-1, 1, 7)[:, None]
+    np.testing.assert_allclose(agent.act(s), -s, atol=1e-5)
+
+
+def test_on_shuffled_rows_the_first_states_are_the_marked_ones_or_else_unknown(capsys):
+    arrays, rows = pushes(), []
+    is_first = arrays["observations"] < -0.9
+    for marks, states in [({"is_first": is_first}, is_first), ({}, slice(None))]:
+        args = Args(**TINY, total_steps=5, algo="td")
+        agent = uhm.train(args, arrays | marks, policy=constant(0.5), callback=rows.append)
+        s = arrays["observations"][states, None]
+        assert rows[-1]["policy_value"] == pytest.approx(
+            agent.value(s, 0 * s + 0.5).mean(), abs=1e-5
+        )
+        assert ("marks no first states" in capsys.readouterr().out) == (not marks)
+
+
+@pytest.mark.parametrize("held_at", [1, 0, -300])
+def test_a_rounding_error_in_an_action_that_never_varies_changes_no_value(held_at):
+    arrays = pushes()
+    arrays["actions"] = np.c_[arrays["actions"], np.full(8000, held_at)]
+    agent = uhm.train(Args(**TINY, total_steps=5), arrays)
+    exact, rounded = (agent.value([0.0], [0.5, x]) for x in (held_at, held_at * 0.999999 + 1e-7))
+    assert rounded == pytest.approx(exact, abs=0.01)
+    assert agent.act([0.0])[1] == pytest.approx(held_at, abs=1e-6)
+
+
+def test_a_parent_whose_actor_cannot_reach_the_new_actions_is_refused():
+    uhm.train(Args(**TINY, total_steps=1, run_dir="parent"), pushes(-0.1, 0.1))
+    with pytest.raises(InputError, match="action 0 reaches 10 times as far"):
+        uhm.train(Args(device="cpu", total_steps=1, init_from="parent"), pushes())
+
+
 def test_a_run_starts_from_its_parents_weights_units_and_lambda():
     parent = uhm.train(Args(**TINY, total_steps=20, gamma=0.9, run_dir="parent"), episodes())
     other, rows = episodes([9, 4, 7, 8]), []

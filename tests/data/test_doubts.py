@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import uhm
-from helpers import TINY, from_file
+from experiments import honest_logs
+from helpers import TINY, from_file, slow
 from uhm import Args, Dataset, InputError
 from uhm_extras.data import formats
 from uhm_extras.data.linking import episode_ends
@@ -244,7 +245,7 @@ STATES = ["observations", "next_obs"]
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"actions": flat()["actions"]}, "the data's actions span"),
+        ({"actions": FITTING["actions"] + 3}, "the data's actions span"),
         ({"actions": 57 * flat()["actions"]}, "the data's actions span"),
         ({key: 10 * FITTING[key] for key in STATES}, "observations lie outside the space"),
         (
@@ -259,6 +260,53 @@ def test_data_and_environment_must_agree(change, cause):
     with pytest.raises(InputError, match=f"{cause}.*--as-stated"):
         uhm.train(Args(**settings), FITTING | change, env=Point)
     assert uhm.train(Args(**settings, as_stated=True), FITTING | change, env=Point).step == 1
+
+
+def test_actions_in_the_unit_box_are_refused_only_if_the_environment_could_not_take_them():
+    class Weak(Point):
+        action_space = gymnasium.spaces.Box(-0.4, 0.4, (2,))
+
+    args = Args(**TINY, total_steps=1, eval_episodes=0, time_limit=40)
+    with pytest.warns(UserWarning, match="if the logger scaled them"):
+        uhm.train(args, flat(), env=Point)
+    with pytest.raises(InputError, match="the data's actions span"):
+        uhm.train(args, flat(), env=Weak)
+
+
+@pytest.mark.parametrize("count", [36, pytest.param(300, marks=slow)])
+def test_generated_honest_logs_are_read_whole_and_planted_defects_are_caught(count):
+    wronged, caught = honest_logs.survey(range(count))
+    assert wronged == []
+    least = {"a sentinel": 0.95, "unfilled rows": 1, "unmarked resets": 0.7, "a shift": 0.35}
+    assert all(np.mean(caught[defect]) >= share for defect, share in least.items()), caught
+
+
+@pytest.mark.parametrize("burst", [1, 3, 25])
+def test_episodes_that_interleave_in_bursts_lose_no_move(burst):
+    rows = np.arange(480)
+    order = np.lexsort([rows, rows % 40 // burst])
+    arrays = flat(without=["next_obs"]) | {"episode": rows // 40}
+    assert real_moves({key: column[order] for key, column in arrays.items()}) == 468
+
+
+def test_joined_files_that_each_count_their_episodes_from_0_gain_no_move():
+    assert real_moves(BARE | {"episode": np.arange(480) // 40 % 4}) == 468
+
+
+def test_keys_that_mean_the_opposite_of_ours_are_refused():
+    is_real = np.isin(np.arange(480), [79, 199])
+    scope_rl = {key: BARE[key] for key in ("observations", "actions", "rewards")}
+    with pytest.raises(InputError, match="'terminal' ends episodes that 'done' does not"):
+        Dataset(scope_rl | {"done": is_real, "terminal": flat()["timeouts"]})
+    ours = Dataset(scope_rl | {"terminal": is_real, "done": flat()["timeouts"]})
+    assert ours.summary["terminal_rows"] == 2
+
+
+def test_terminals_at_a_fixed_horizon_are_believed_if_the_data_tells_them_from_timeouts():
+    ending = BARE | {"terminals": flat()["timeouts"]}
+    with_clock = np.c_[BARE["observations"], np.arange(480) % 40]
+    for more in {"timeouts": np.zeros(480)}, {"observations": with_clock}:
+        assert Dataset(ending | more).summary["terminal_rows"] == 12
 
 
 @pytest.mark.parametrize(

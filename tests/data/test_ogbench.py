@@ -139,6 +139,26 @@ def test_a_shorter_request_takes_the_first_episodes_of_a_regenerated_set(host):
     assert "-1000-" in find(data_source="regenerated").name and not host.requests
 
 
+def test_regeneration_keeps_the_episodes_that_it_has_made(monkeypatch):
+    made, path = [], Path("data/maze.npz")
+
+    def record(name, seed):
+        if seed == 2 and len(made) == 2:
+            made.append("stop")
+            raise KeyboardInterrupt
+        made.append(seed)
+        return {"observations": np.full(3, seed)}
+
+    pool = mock.Mock(map=map)
+    monkeypatch.setattr(regenerate, "record_episode", record)
+    monkeypatch.setattr(regenerate, "ProcessPoolExecutor", lambda *_: pool)
+    with pytest.raises(KeyboardInterrupt):
+        regenerate.write_dataset("maze", 4, path)
+    regenerate.write_dataset("maze", 4, path)
+    assert made == [0, 1, "stop", 2, 3] and os.listdir("data") == ["maze.npz"]
+    assert np.array_equal(np.load(path)["observations"], np.arange(4).repeat(3))
+
+
 def test_a_damaged_cached_file_is_named(host):
     Path("data").mkdir()
     Path("data/pointmaze-medium-navigate-v0.npz").write_bytes(host.body[:500])

@@ -29,7 +29,7 @@ from test_uhm import same_weights
 from uhm import Args, Dataset, InputError
 from uhm_extras import chunks
 from uhm_extras.agents import make_agent
-from uhm_extras.runs import together
+from uhm_extras.runs import guest, together
 from uhm_extras.runs.stack import Stack, share
 
 RUN = TINY | {"total_steps": 40, "log_every": 10, "checkpoint_every": 15}
@@ -169,7 +169,7 @@ def test_no_members_training_time_includes_an_evaluation(monkeypatch):
         return {"return": 0.0}
 
     monkeypatch.setattr(uhm, "monotonic", lambda: clock[0] + 1e-9 * next(ticks))
-    monkeypatch.setattr(uhm, "evaluate", evaluate)
+    monkeypatch.setattr(guest, "evaluate", evaluate)
     settings = RUN | {"env_id": "Pendulum-v1", "eval_every": 20}
     together.train([Args(**settings, seed=n, run_dir=f"run{n}") for n in (0, 1)], pendulum_sized())
     results = [json.loads(Path(f"run{n}/result.json").read_bytes()) for n in (0, 1)]

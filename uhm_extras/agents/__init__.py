@@ -4,16 +4,19 @@ import uhm
 from uhm import Agent, Units
 from uhm_extras.agents.baselines import BASELINES
 from uhm_extras.agents.extended import Extended
+from uhm_extras.data.units import holds_an_action
 from uhm_extras.settings import all_settings
 
 
-def agent_class(args: uhm.Settings, units: Units) -> type[Agent]:
+def agent_class(args: uhm.Settings, units: Units, has_own_parts: bool = False) -> type[Agent]:
     settings = all_settings(args)
     if settings.algo != "uhm":
         return BASELINES[settings.algo]
-    return Agent if settings.fits_agent and type(units) is Units else Extended
+    is_plain = settings.fits_agent and type(units) is Units and not has_own_parts
+    is_plain = is_plain and not holds_an_action(units)
+    return Agent if is_plain else Extended
 
 
 def make_agent(args: uhm.Settings, units: Units, **parts: type) -> Agent:
     """As uhm.Agent(args, units, **parts), for any data, --algo and extension."""
-    return agent_class(args, units)(args, units, **parts)
+    return agent_class(args, units, bool(parts))(args, units, **parts)

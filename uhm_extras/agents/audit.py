@@ -102,9 +102,19 @@ def outside_share(agent: Agent, dataset: Episodes, rows: Tensor) -> float:
     return float(((gap(chosen) > usual) | is_beyond).float().mean())
 
 
+def first_rows(dataset: Episodes) -> Tensor | None:
+    """Among shuffled rows, each seems to begin an episode. Then only the data's own marks tell."""
+    if (marked := getattr(dataset, "marked_starts", None)) is not None:
+        return marked.to(dataset.ends.device)
+    ends = episode_ends(dataset)
+    is_cut = ends & (dataset.states[dataset.successors[: len(ends)], -1] == 0)
+    return None if is_cut.sum() > len(ends) / 2 else ends.roll(1).nonzero()[:, 0]
+
+
 def policy_value(agent: Agent, dataset: Episodes) -> dict[str, float]:
     """The mean of Q(s, π(s)) over the episodes' first states, and how far to trust it."""
-    firsts = spread_over(episode_ends(dataset).roll(1).nonzero()[:, 0], 10_000)
+    firsts = first_rows(dataset)
+    firsts = spread_over(dataset.rows if firsts is None else firsts, 10_000)
     with same_noise(agent):
         observation = agent.observations(dataset.states[firsts, :-1])
         q = agent.critic(observation, agent.actor.act(observation, agent.critic)).mean(0)
@@ -112,9 +122,12 @@ def policy_value(agent: Agent, dataset: Episodes) -> dict[str, float]:
         return {"policy_value": value, "outside_share": outside_share(agent, dataset, dataset.rows)}
 
 
-def value_line(row: dict[str, float]) -> str:
+def value_line(row: dict[str, float], dataset: Episodes) -> str:
+    states = "the data's first states"
+    if first_rows(dataset) is None:
+        states = "all of the data's states, since it marks no first states"
     value, share = row["policy_value"], row["outside_share"]
     outside = f"{share:.0%} of the policy's actions lie outside the data's"
     if share > 0.5:
-        return f"value   a guess, since {outside}: {value:.4g} over the data's first states"
-    return f"value   {value:.4g} over the data's first states; {outside}"
+        return f"value   a guess, since {outside}: {value:.4g} over {states}"
+    return f"value   {value:.4g} over {states}; {outside}"

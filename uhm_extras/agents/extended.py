@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 import uhm
-from uhm import BIT, FLAG, Actor, Agent, Batch, Noise, Pair, Row, Settings, Units, require
+from uhm import BIT, FLAG, Actor, Agent, Batch, Metrics, Noise, Pair, Row, Settings, Units, require
 from uhm_extras.agents import joints, landmarks, walls, waves
 from uhm_extras.agents.chances import ChanceFlow
 from uhm_extras.agents.features import with_features
 from uhm_extras.agents.given import Given
 from uhm_extras.agents.heads import Heads
-from uhm_extras.data.units import layout_of, vectors
+from uhm_extras.data.units import Forgiving, holds_an_action, layout_of, vectors
 from uhm_extras.settings import AllSettings, all_settings
 
 SOURCES = [Path(__file__).parents[1] / "chunks.py", *sorted(Path(__file__).parent.glob("*.py"))]
@@ -52,12 +52,15 @@ class Extended(Agent):
         self.own_parts = parts  # `aids` fits them out.
         super().__init__(args, units)
         self.parts = sorted(self.parts + [part.__name__ for part in parts.values()])
+        if holds_an_action(units):
+            self.actions = Forgiving(units.action_centre, units.action_scale)
         self.has_payoffs = isinstance(self.flow, ChanceFlow)
         self.move = float(units.stride[:-1].norm()) / 2  # a typical step's length
         self.rounded = nn.Buffer(units.binary & args.rounds, persistent=False)
         # The least and the most so far: of states, of rewards of steps that go on, of all rewards.
         self.seen = nn.Buffer(torch.zeros(2, len(units.stride) + 1))
         self.to(args.device)
+        self.eval()  # A user's actor may have dropout or batch norm, which only its loss may use.
 
     def aids(self, settings: Any, units: Units) -> Row:
         settings.gamma **= settings.chunk  # Only the networks' copy changes.
@@ -107,6 +110,18 @@ class Extended(Agent):
         seen = torch.cat([self.seen, torch.column_stack([state, reward * ~batch.terminal, reward])])
         self.seen.copy_(torch.stack(seen.aminmax(dim=0)))  # in place, for a CUDA graph
         return super().prepare(batch)
+
+    def update(self, batch: Batch, losses: Any = None) -> Metrics:
+        if "actor" not in self.own_parts:
+            return super().update(batch, losses)
+        self.actor.train()
+        try:
+            metrics = super().update(batch, losses)
+        finally:
+            self.actor.eval()
+        for followed, online in zip(self.ema.actor.buffers(), self.actor.buffers(), strict=True):
+            followed.copy_(online)
+        return metrics
 
     def losses(self, batch: Batch, noise: Noise, progress: Tensor) -> tuple:
         loss, metrics = super().losses(batch, noise, progress)

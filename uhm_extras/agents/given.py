@@ -1,14 +1,17 @@
 """`--policy` and `policy=`: a fixed policy in the actor's place, so that Q is that policy's."""
 
+import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
-from uhm import Agent, Batch, Hyperparameters, InputError, Units, require
+from uhm import Agent, Batch, Hyperparameters, InputError, Units, refusing, require
 from uhm_extras.data.units import layout_of, undo
 from uhm_extras.optional import optional
 
@@ -32,6 +35,27 @@ class Given(nn.Module):
         return batch.reward.new_zeros(())
 
 
+def as_deployed(policy: Policy, observations: Tensor) -> Any:
+    """The policy's actions, with any networks in it in evaluation mode, and left as they were.
+
+    A function can hide its networks, so each is caught as it is called.
+    """
+    thread = threading.get_ident()
+
+    def deploy(module: nn.Module, _: object) -> None:
+        if threading.get_ident() == thread:
+            undoing.callback(setattr, module, "training", module.training)
+            module.training = False
+            for name, buffer in module.named_buffers(recurse=False):
+                undoing.callback(buffer.copy_, buffer.clone())
+                undoing.callback(setattr, module, name, buffer)
+
+    with torch.no_grad(), ExitStack() as undoing, register_module_forward_pre_hook(deploy):
+        if isinstance(owner := getattr(policy, "__self__", None), nn.Module):
+            deploy(owner, None)  # No hook sees a method such as `act`.
+        return policy(observations)
+
+
 def follow(agent: Any, policy: Policy) -> None:
     """The policy stays outside the agent's modules, so nothing trains, copies or saves it."""
     require(isinstance(agent.actor, Given), "this agent has its own actor, and takes no policy")
@@ -40,7 +64,7 @@ def follow(agent: Any, policy: Policy) -> None:
 
     @torch.no_grad()
     def choose(observation: Tensor) -> Tensor:
-        chosen = policy(undo(observations, observation.to(device)))
+        chosen = as_deployed(policy, undo(observations, observation.to(device)))
         chosen = torch.as_tensor(chosen, dtype=torch.float32, device=device)
         shape = len(observation), len(actions.scale)
         problem = f"the policy must give actions of shape {shape}, not {tuple(chosen.shape)}"
@@ -73,8 +97,18 @@ def exported_policy(path: Path, units: Units) -> Policy:
     require(shapes == wanted, f"{path} takes {shapes}, and the data has {wanted}")
     edges = np.cumsum([np.prod(shape) for shape in wanted.values()])[:-1]
 
+    fixed = session.get_inputs()[0].shape[0]  # torch exports a fixed batch size by default.
+    kind = np.float64 if "double" in session.get_inputs()[0].type else np.float32
+
+    def run(rows: np.ndarray) -> np.ndarray:
+        parts = zip(wanted, np.split(rows.astype(kind), edges, axis=1), strict=True)
+        with refusing(f"{path} does not run on a batch of {len(rows)} observations"):
+            return session.run(None, {key: x.reshape(-1, *shapes[key]) for key, x in parts})[0]
+
     def policy(raw: Tensor) -> np.ndarray:
-        parts = zip(wanted, np.split(raw.numpy(force=True), edges, axis=1), strict=True)
-        return session.run(None, {key: x.reshape(-1, *shapes[key]) for key, x in parts})[0]
+        rows = raw.numpy(force=True)
+        size = fixed if isinstance(fixed, int) and fixed > 0 else len(rows)
+        batches = np.resize(rows, (-(-len(rows) // size), size, rows.shape[1]))
+        return np.concatenate([run(batch) for batch in batches])[: len(rows)]
 
     return policy

@@ -16,7 +16,7 @@ from uhm_extras.agents import given
 from uhm_extras.data import holdout, sources
 from uhm_extras.reports import pictures, tables
 from uhm_extras.reports.report import Report
-from uhm_extras.runs import envs, requests, starts, stored
+from uhm_extras.runs import envs, guest, requests, starts, stored
 from uhm_extras.settings import GIVEN, AllSettings, all_settings
 
 
@@ -110,7 +110,7 @@ def show_agent(options: Options) -> None:
                 print(f"wrote {path}")
         if options.episodes or not any(drawings.values()):
             episodes = options.episodes or agent.args.eval_episodes or 50
-            scores = uhm.evaluate(agent, env, episodes)
+            scores = guest.evaluate(agent, env, episodes)
             about = f"{envs.name_of(env)} after {int(agent.step):,} updates, {episodes} episodes"
             rates = [f"{key} {scores[key]:.1%}, " for key in sorted(scores) if "success" in key]
             print(f"{about}: {''.join(rates)}return {scores['return']:.1f}")

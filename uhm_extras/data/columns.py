@@ -53,6 +53,8 @@ class Columns:
             return array
         if not self.as_stated and role in VECTORS:
             doubts.check_strays(role, key, array)
+        if not self.as_stated and role == "actions":
+            doubts.check_actions(key, array)
         if role in OBSERVATIONS:
             self.origin = origin_of(array) if self.origin is None else self.origin
             if self.origin.any() and len(self.origin) == array.shape[1]:

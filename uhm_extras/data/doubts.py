@@ -1,4 +1,4 @@
-"""Checks on what a reader has inferred. Unusual but honest data can fail one: see --as-stated."""
+"""Checks on what a reader has inferred. What the data states outright is believed."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -11,6 +11,9 @@ from uhm import InputError
 Arrays = dict[str, np.ndarray]
 SAMPLE = 4000  # moves that a check looks at
 LONGEST_TURN = 256  # environments whose rows may take turns
+# What loggers write for "no value": runs of nines, and the ends of the integer types.
+SENTINELS = [10**digits - last for digits in range(3, 10) for last in (1, 0.1, 0.01)]
+SENTINELS += [2**bits - last for bits in (15, 16, 31, 32) for last in (0, 1)]
 
 
 class Doubt(InputError):
@@ -69,6 +72,12 @@ class Moves:
         left = residuals(self.of(both), self.states[both], self.flat["actions"][both])
         return left[: len(rows)], left[len(rows) :]
 
+    def land_at_a_start(self, rows: np.ndarray) -> bool:
+        """Do these moves end among the episodes' first states, as far as those are known?"""
+        firsts = evenly(self.states[np.roll(self.ends, 1)])
+        theirs, usual = (self.length(x - firsts.mean(0)) for x in (self.states[rows + 1], firsts))
+        return len(firsts) < 5 or np.median(theirs) <= 1.5 * usual.max()
+
     def leaps(self, rows: np.ndarray, margin: float) -> bool:
         """Are most of these moves far less predictable than the usual ones?"""
         if not (self.can_fit and len(rows)):
@@ -79,53 +88,52 @@ class Moves:
 
 
 def check_actions(key: str, actions: np.ndarray) -> None:
+    """Floats at two levels are an on-off controller's."""
     sample = evenly(actions)
-    if len(sample) < 20 or np.any(sample != sample.round()) or sample.min() < 0:
+    if len(sample) < 20 or np.any(sample != np.round(sample * 1.0)) or sample.min() < 0:
         return
-    choices = len(np.unique(sample, axis=0))
-    is_index = sample.shape[1] == 1 and choices <= min(64, len(sample) / 4)
-    is_one_hot = np.all(sample.sum(1) == 1)
+    choices, size = len(np.unique(sample, axis=0)), sample.shape[1]
+    is_whole = sample.dtype.kind != "f"
+    is_index = size == 1 and choices <= min(64, len(sample) / 4)
+    is_index &= is_whole or 2 < choices == sample.max() + 1
+    is_one_hot = size > 1 and np.all(sample.sum(1) == 1)
     problem = f"'{key}' looks like a choice among {choices} discrete actions"
     trust(choices == 1 or not (is_index or is_one_hot), f"{problem}, and uhm needs continuous ones")
 
 
 def check_strays(role: str, key: str, array: np.ndarray) -> None:
-    """A stray value, such as a sentinel, would set the scale of its whole column."""
-    if len(array) < 20:
-        return
-    sample = np.sort(evenly(array).astype(np.float64), axis=0)
-    margin = -(-len(sample) // 200)
-    low, high = sample[margin], sample[-1 - margin]
-    room = 20 * np.maximum(high - low, 1)
-    if role != "actions":  # Rare events are often real here, so only a far larger one is suspect.
-        room = np.where(high > low, 1000 * (high - low), np.inf)
+    """A sentinel would set the scale of its whole column. A rare event is as far out, but real."""
     for index, edges in enumerate(zip(array.min(0), array.max(0), strict=True)):
-        values = array[:, index]
-        for edge in edges:
-            is_stray = not low[index] - room[index] <= edge <= high[index] + room[index]
-            if is_stray or role != "rewards" and stands_alone(edge, sample[:, index], values):
+        for edge in map(float, edges):
+            is_marker = np.isclose(abs(edge), SENTINELS, rtol=1e-7, atol=0).any()
+            if role == "rewards":  # A penalty of -999 is one that people really set.
+                is_marker &= abs(edge) > 1000
+            if len(array) < 20 or not (is_marker or abs(edge) > 1e6):
+                continue
+            values = array[:, index].astype(np.float64)
+            rest = np.abs(values[values != edge])
+            if len(rest) and abs(edge) > (10 if is_marker else 1e6) * rest.max():
                 row = np.argmax(values == edge)
                 problem = f"'{key}' has {edge:g} in row {row}, far from the rest of column {index}"
                 trust(False, f"{problem}: correct it, or leave such rows out")
 
 
-def stands_alone(edge: float, *samples: np.ndarray) -> bool:
-    """Is a value 100 times farther from all others than they are wide? A sample goes first."""
-    for values in samples:
-        rest = values[values != edge].astype(np.float64)
-        if not len(rest) or not 0 < 100 * np.ptp(rest) < np.abs(rest - float(edge)).min():
-            return False
-    return len(np.unique(rest)) > 10  # A switch with a little noise on one side is no sentinel.
+def steps_taken(ends: np.ndarray) -> np.ndarray:
+    """For each row, its place in its episode, from 1."""
+    rows = np.arange(len(ends))
+    return rows + 1 - np.maximum.accumulate(np.where(np.roll(ends, 1), rows, 0))
 
 
-def check_moves(flat: Arrays) -> None:
+def check_moves(flat: Arrays, states_its_order: bool) -> None:
     moves = Moves(flat)
     if len(moves.rows) >= 10 and not moves.of(moves.sample).any():
         problem = "every next observation equals its observation"
         trust(False, f"{problem}: copy the array that the environment returns, before storing it")
     if moves.can_fit and not moves.has_next:
-        check_order(moves)
-        check_resets(moves)
+        if not states_its_order:
+            check_order(moves)
+        if not flat.get("timeouts", flat["terminals"])[:-1].any():
+            check_resets(moves)
     if moves.can_fit:
         check_shift(moves)
 
@@ -141,11 +149,14 @@ def check_order(moves: Moves) -> None:
         return
     remedy = "Shuffled or interleaved rows need 'next_observations'"
     following = states[rows + 1][:, moves.spread > 0].astype(np.float64)
-    left = residuals(following, states[rows], moves.flat["actions"][rows]).var(0)
+    errors = residuals(following, states[rows], moves.flat["actions"][rows])
+    left = errors.var(0)
     by_luck = (min(100, len(rows) / 20) + states.shape[1] + 20) / len(rows)
     is_related = np.any(left < (0.95 - by_luck) * following.var(0))
     problem = "each row is taken as the next state of the one before, but they look unrelated"
     trust(is_related or step < 0.6 * chance, f"{problem}. {remedy}")
+    # A quick oscillation also returns, but there each row foretells the next.
+    miss = np.median(np.linalg.norm(errors / moves.spread[moves.spread > 0], axis=1))
     episode, rows = moves.ends.cumsum() - moves.ends, rows[:: len(rows) // 500 + 1]
     for turn in range(2, LONGEST_TURN + 1):
         here = rows[rows + turn < len(states)]
@@ -156,48 +167,77 @@ def check_order(moves: Moves) -> None:
         if far == 0:  # an exact cycle
             break
         problem = f"rows {turn} apart are far closer than neighbours, as if environments took turns"
-        trust(far > step / 3, f"{problem}. {remedy}")
+        trust(far > min(step / 3, miss / 2), f"{problem}. {remedy}")
 
 
 def check_resets(moves: Moves) -> None:
-    """A reset moves nearly every number at once, far, and in a way that nothing predicts."""
-    usual = np.quantile(np.abs(moves.of(moves.sample)), 0.9, axis=0)
-    columns = np.flatnonzero(usual > 0)
-    votes = np.zeros(len(moves.states) - 1, int)
-    for index in columns:
-        far = max(3 * usual[index], moves.spread[index] / 2)
-        votes += np.abs(np.diff(moves.states[:, index])) > far
-    rows = moves.rows[votes[moves.rows] >= max(2 / 3 * len(columns), 1)]
-    if len(rows) >= max(2, len(moves.rows) / 5000) and moves.leaps(rows, 4):
-        problem = f"the state jumps after {len(rows):,} rows, such as {rows[0]}, as at a reset"
-        trust(False, f"{problem}, but no episode ends there: give 'timeouts', or --time-limit")
+    """A new goal or a blow can look like a reset, but only a time limit keeps to the clock."""
+    rows = moves.rows[: 5 * SAMPLE]
+    rows = rows[~(np.roll(moves.ends, -1) | np.roll(moves.ends, -2))[rows]]  # A fall is violent.
+    moving = np.quantile(np.abs(moves.of(moves.sample)), 0.9, axis=0) > 0
+    if len(rows) < 50 or not moving.any():
+        return
+    errors = np.abs(residuals(moves.of(rows), moves.states[rows], moves.flat["actions"][rows]))
+    errors = errors[:, moving] / (
+        np.quantile(errors[:, moving], 0.8, axis=0) + 1e-6 * moves.spread[moving] + 1e-30
+    )
+    surprise = np.quantile(errors, 0.4, axis=1, method="lower")  # A clock's wrap is in one column.
+    rarity = (1 + np.argsort(np.argsort(-surprise))) / len(rows)
+    taken = steps_taken(moves.ends)[rows]
+    far = taken[np.argsort(-surprise)[:12]]
+    for limit in np.unique(np.gcd.outer(far, far)):
+        due = taken % limit == 0
+        count = int(due.sum())
+        if limit < 5 or count < 2 or np.median(surprise[due]) < 1.5:
+            continue
+        by_luck = np.quantile(rarity[due], 0.7, method="higher") ** (0.7 * count + 0.6) * len(rows)
+        if by_luck < 0.01 and moves.leaps(rows[due], 1) and moves.land_at_a_start(rows[due]):
+            problem = f"the state jumps every {limit} steps, first after row {rows[due][0]}"
+            problem += ", as at a reset, but no episode ends there"
+            trust(False, f"{problem}: give 'timeouts', or --time-limit")
 
 
 def check_shift(moves: Moves) -> None:
-    """Some formats keep in row t the action that led to it. Then a move reveals the next row's."""
-    states, actions, ends = moves.states, moves.flat["actions"], moves.ends
-    remedy = "as if each row held the action and reward that led to it: shift those back one row"
-    firsts = np.flatnonzero(np.roll(ends, 1))
-    is_idle = ~actions.any(1) & (moves.flat["rewards"] == 0)
-    has_dummies = len(firsts) > 2 and is_idle[firsts].all() and is_idle.sum() < 1.1 * len(firsts)
-    trust(not has_dummies, f"each episode's first row has an action and a reward of 0, {remedy}")
+    """Some formats keep in row t the action that led to it. Then a move reveals the next row's.
 
-    rows = moves.sample
+    So does a controller's answer to a gust. But that opposes the move, which the row's own caused.
+    """
+    states, actions, rows = moves.states, moves.flat["actions"], moves.sample
     if moves.has_next:
         rows = rows[(moves.flat["next_observations"][rows] == states[rows + 1]).all(1)]
     if len(rows) < max(50, 10 * states.shape[1]):
         return
+    here, there = states[rows], states[rows + 1]
+    own, following = (actions[at] / (actions[rows].std(0) + 1e-30) for at in (rows, rows + 1))
 
-    def unexplained(at: np.ndarray, other: np.ndarray) -> float:
-        """The share of an action's noise, given its own state, that another state leaves."""
-        taken = actions[at].astype(np.float64)
-        floor = 0.01 * taken.var(0) + 1e-30
-        own = residuals(taken, states[at])
-        left = residuals(own, states[at], states[other] - states[at])
-        return float(np.mean((left.var(0) + floor) / (own.var(0) + floor)))
+    def revealed(action: np.ndarray, *known: np.ndarray) -> tuple[float, np.ndarray]:
+        """The share of an action's noise that the move explains, and what it adds to the move."""
+        noise, move = (residuals(x.astype(np.float64), *known) for x in (action, there - here))
+        move /= move.std(0) + 1e-6 * moves.spread + 1e-30
+        fitted = move @ np.linalg.lstsq(move, noise, rcond=1e-6)[0]
+        share = fitted.var(0).sum() / (noise.var(0).sum() + 1e-4)
+        return share, (move.T @ noise).ravel()
 
-    is_shifted = unexplained(rows + 1, rows) < unexplained(rows, rows + 1) / 2
-    trust(not is_shifted, f"moves follow the next row's action better than their own, {remedy}")
+    own_share, own_effect = revealed(own, here)
+    next_effect = revealed(following, here)[1]
+    is_alike = own_effect @ next_effect > 0.8 * np.linalg.norm(own_effect) * np.linalg.norm(
+        next_effect
+    )
+    size = here.shape[1]
+    is_idle = own_share < (size + 4 * np.sqrt(2 * size / own.shape[1])) / len(rows)
+    is_no_policy = revealed(following, there)[0] > 0.3  # A function of s' needs no move to tell it.
+    is_new = revealed(following, here, own)[0] > 0.3 + 2 * revealed(own, here, following)[0]
+    if is_new and is_no_policy and (is_idle or is_alike):
+        firsts = np.roll(moves.ends, 1)
+        has_dummies = not (actions[firsts].any() or moves.flat["rewards"][firsts].any())
+        problem = "moves follow the next row's action better than their own"
+        problem = (
+            "each episode's first row has an action and a reward of 0" if has_dummies else problem
+        )
+        remedy = (
+            "as if each row held the action and reward that led to it: shift those back one row"
+        )
+        trust(False, f"{problem}, {remedy}")
 
 
 def marked_rows(values: np.ndarray, count: int) -> Iterator[np.ndarray]:

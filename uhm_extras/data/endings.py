@@ -4,7 +4,7 @@ import numpy as np
 
 from uhm import InputError, require
 from uhm_extras.data.columns import Columns
-from uhm_extras.data.doubts import Arrays, evenly, trust
+from uhm_extras.data.doubts import Arrays, evenly, steps_taken, trust
 from uhm_extras.data.false_rows import blank_rows
 
 
@@ -29,12 +29,6 @@ def marked_ends(arrays: Arrays) -> np.ndarray:
     return ends
 
 
-def steps_taken(ends: np.ndarray) -> np.ndarray:
-    """For each row, its place in its episode, from 1."""
-    rows = np.arange(len(ends))
-    return rows + 1 - np.maximum.accumulate(np.where(np.roll(ends, 1), rows, 0))
-
-
 def recorded_on(
     states: np.ndarray, ends: np.ndarray, rows: np.ndarray, following: np.ndarray
 ) -> np.ndarray:
@@ -52,13 +46,39 @@ def recorded_on(
 
 
 def in_episode_order(arrays: Arrays) -> Arrays:
-    """Rows of several environments that take turns, sorted by their episodes' numbers."""
+    """Rows of several environments, interleaved in any way, sorted by their episodes' numbers."""
     numbers = arrays.get("episodes")
-    if numbers is None or np.sum(numbers[1:] != numbers[:-1]) <= len(numbers) / 2:
+    if numbers is None:
         return arrays
     _, first_rows, episode = np.unique(numbers, return_index=True, return_inverse=True)
     order = np.argsort(first_rows[episode], kind="stable")
+    before, after = order[:-1], order[1:]
+    flags = [arrays[role] for role in ("terminals", "timeouts", "dones") if role in arrays]
+    goes_on = (episode[before] == episode[after]) & ~np.logical_or.reduce([episode < 0, *flags])[
+        before
+    ]
+    joins, inner = (
+        evenly(np.flatnonzero(goes_on & x)) for x in (after > before + 1, after == before + 1)
+    )
+    if not len(joins):
+        return arrays
+    if np.sum(numbers[1:] != numbers[:-1]) <= len(numbers) / 2:
+        # Files that were joined may each count their episodes from 0.
+        states = arrays["observations"]
+        spread = evenly(states).std(0) + 1e-30
+        across, within = (
+            np.abs((states[after[rows]] - states[before[rows]]) / spread).mean(1)
+            for rows in (joins, inner)
+        )
+        if np.median(across) > np.quantile(within, 0.95):
+            return arrays
     return {role: array[order] for role, array in arrays.items()}
+
+
+def is_cut_evenly(ends: np.ndarray) -> bool:
+    """Episodes of one length say that the rows are in order: shuffling would scatter their ends."""
+    lengths = steps_taken(ends)[:-1][ends[:-1]]
+    return len(lengths) > 1 and np.mean(lengths == lengths.max()) > 0.75 and lengths.max() > 1
 
 
 def drop_padding_masks(columns: Columns) -> None:
@@ -115,6 +135,11 @@ def check_reasons(flat: Arrays, keys: dict[str, str], limit: int | None) -> None
         trust(not early, f"{problem}: give 'terminals', which are 0 where one was only cut")
         return
     longest = lengths.max()
+    has_clock = terminals[lengths.argmax()] and any(
+        np.array_equal(x == x[lengths.argmax()], lengths == longest) for x in flat["observations"].T
+    )
+    if has_clock or "timeouts" in keys or "terminat" in key.lower():  # It tells the two apart.
+        return
     at_limit, just_before = (np.sum(terminals & (lengths == longest - k)) for k in (0, 1))
     is_never_cut = not np.any((ends & ~terminals & (lengths == longest))[:-1])
     piles_up = at_limit > max(3 * just_before + 2, ends.sum() / 20) or longest == limit
@@ -137,10 +162,17 @@ def with_endings(columns: Columns, limit: int | None) -> Arrays:
     problem = "the data has no 'terminals' (give zeros, if no state is terminal)"
     require(flags & arrays.keys(), f"{problem}; its keys are {names}")
     drop_padding_masks(columns)
-    kept = ["observations", "actions", "rewards", "next_observations", "filled"]
+    kept = ["observations", "actions", "rewards", "next_observations", "filled", "starts"]
     flat = {role: arrays[role] for role in kept if role in arrays}
     terminals, dones = arrays.get("terminals", never), arrays.get("dones", never)
     timeouts = arrays.get("timeouts", never) | marked_ends(arrays)
+    if "masks" not in arrays and dones.any() and np.any(terminals & ~dones):
+        done, terminal = columns.keys["dones"], columns.keys["terminals"]
+        problem = (
+            f"'{terminal}' ends episodes that '{done}' does not, so they may mean the opposite"
+        )
+        remedy = "name real endings 'terminals', and cuts 'timeouts'"
+        require(done.lower().startswith("episode"), f"{problem} of ours: {remedy}")
 
     if "masks" in arrays or "valids" in arrays:
         ends = timeouts | (~arrays["valids"] if "valids" in arrays else terminals | dones)

@@ -75,8 +75,10 @@ def filler_rows(flat: Arrays) -> np.ndarray:
         return float(np.median(np.linalg.norm(there - observations[rows], axis=1)))
 
     resets = typical_move(rows) > 3 * typical_move(np.minimum(rows + lag, len(rewards) - 2))
-    if not resets and np.sum(rewards == 0) > len(rows):  # Many tasks begin by paying 0.
-        return none
+    if following is None:
+        resets &= Moves(flat).leaps(rows, 1) or np.sum(rewards == 0) == len(rows)
+    if not resets and (following is None or np.sum(rewards == 0) > len(rows)):
+        return none  # Many tasks begin by paying 0.
     if following is None and not flat["actions"][rows].any():  # dummies: see doubts.check_shift
         return none
     problem = "each episode's first row pays 0, as a vector environment's reset step does"

@@ -68,7 +68,10 @@ def flat_arrays(
     problem = f"'{found.keys.get('next_observations')}' has size {sizes[-1]}"
     require(sizes[0] == sizes[-1], f"{problem}, and '{found.keys['observations']}' {sizes[0]}")
 
-    found.arrays = endings.in_episode_order(found.arrays)
+    as_given, found.arrays = found.arrays, endings.in_episode_order(found.arrays)
+    # Sorting would put even shuffled rows in episodes of one length, unless they have flags.
+    tells_order = as_given is found.arrays or bool(as_given.keys() & {"timeouts", "dones"})
+    del as_given
     arrays = endings.with_endings(found, time_limit)
     bounds = np.arange(count) == count - 1
     if found.keys.get("episodes") == BY_POSITION:
@@ -77,10 +80,9 @@ def flat_arrays(
     if not as_stated:
         going = np.where(arrays["terminals"], np.median(arrays["rewards"]), arrays["rewards"])
         doubts.check_strays("rewards", found.keys["rewards"], going[:, None])  # An ending pays any.
-        doubts.check_actions(found.keys["actions"], arrays["actions"])
         if isinstance(source, Mapping) and "next_observations" not in arrays:
             doubts.check_unread(arrays, source, found.unread)
-        doubts.check_moves(arrays)
+        doubts.check_moves(arrays, tells_order and endings.is_cut_evenly(doubts.ends_of(arrays)))
         if "masks" not in arrays:
             endings.check_reasons(arrays, found.keys, time_limit)
     ends = arrays["terminals"] | arrays.get("timeouts", False) | endings.jumps(arrays)
@@ -127,6 +129,8 @@ def naming(path: Path) -> Iterator[None]:
         raise type(error)(f"{path}: {error}") from error
     except (FileNotFoundError, PermissionError) as error:
         raise InputError(f"{path}: {error.strerror}") from error
+    except BlockingIOError as error:
+        raise InputError(f"{path} is locked: another program has it open for writing") from error
     except MemoryError as error:
         raise InputError(f"{path} is too large for this machine's memory: {error}") from error
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, KeyError) as error:

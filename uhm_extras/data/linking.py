@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from uhm import FLAG, AugmentedDataset, Row, Units, require
 from uhm_extras.data import endings, formats
-from uhm_extras.data.units import make_units
+from uhm_extras.data.units import HELD, make_units
 
 Linked = tuple[np.ndarray, ...]  # states, successors, actions, rewards and ends
 MEASURED = 500_000  # moves that give the observations' moments; more would only take memory
@@ -19,6 +19,8 @@ MEASURED = 500_000  # moves that give the observations' moments; more would only
 
 class Episodes(AugmentedDataset):
     """Rows that know where episodes end. Any rows past `ends` serve only as an s'."""
+
+    marked_starts: Tensor | None = None  # the episodes' first rows, if the data says
 
     def __init__(self, linked: Linked, scale_floor: float = 0.0):
         states, successors, actions, rewards, ends = map(torch.from_numpy, linked)
@@ -64,6 +66,8 @@ def link(source: Any, scale_floor: float = 0.0) -> Episodes:
     own_units = action_units(flat["actions"]) | flat["layout"]
     dataset = Episodes(linked_rows(flat), scale_floor)
     dataset.units = make_units(**vars(dataset.units) | own_units)
+    if flat.get("starts", np.zeros(0)).any():
+        dataset.marked_starts = torch.from_numpy(np.flatnonzero(flat["starts"]))
     return dataset
 
 
@@ -113,7 +117,7 @@ def linked_rows(flat: dict[str, Any]) -> Linked:
 def action_units(actions: np.ndarray) -> Row:
     """The data's range becomes [-1, 1], so the actor cannot leave it."""
     low, high = actions.min(0), actions.max(0)
-    centre, scale = (low + high) / 2, np.maximum((high - low) / 2, 1e-9)
+    centre, scale = (low + high) / 2, np.maximum((high - low) / 2, HELD)
     return {"action_centre": torch.tensor(centre), "action_scale": torch.tensor(scale)}
 
 

@@ -1,11 +1,14 @@
 """Make an OGBench dataset again, with the package's scripted policies or our ant."""
 
+import contextlib
 import functools
 import importlib
 import io
 import itertools
 import multiprocessing
+import os
 import re
+import shutil
 import sys
 import tempfile
 import uuid
@@ -181,13 +184,26 @@ def record_episode(name: str, seed: int) -> dict[str, np.ndarray]:
     return episode
 
 
+def kept_episode(name: str, folder: str, seed: int) -> dict[str, np.ndarray]:
+    """Another job that makes the same set may delete the folder at any time."""
+    with contextlib.suppress(FileNotFoundError), np.load(f"{folder}/{seed}.npz") as file:
+        return dict(file)
+    episode: Any = record_episode(name, seed)
+    np.savez(content := io.BytesIO(), **episode)
+    with contextlib.suppress(FileNotFoundError):
+        write_whole(f"{folder}/{seed}.npz", content.getvalue(), uuid.uuid4())
+    return episode
+
+
 def write_dataset(name: str, episodes: int, path: Path) -> None:
+    """Until it is whole, a folder beside it keeps the episodes, so that a stop loses none."""
+    folder = f"{path}.episodes"
     path.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=path.parent).close()  # An unwritable folder fails before the work.
     workers = min(usable_cores(), episodes, 61)  # Windows allows no more.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), follow_parent)
     try:
-        results = pool.map(functools.partial(record_episode, name), range(episodes))
+        results = pool.map(functools.partial(kept_episode, name, folder), range(episodes))
         recorded = []
         for episode in (bar := tqdm(results, total=episodes, unit="episode", disable=None)):
             recorded.append(episode)
@@ -199,4 +215,10 @@ def write_dataset(name: str, episodes: int, path: Path) -> None:
         key: np.concatenate([episode.pop(key) for episode in recorded]) for key in list(recorded[0])
     }
     np.savez_compressed(content := io.BytesIO(), **arrays, format_version=1)
-    write_whole(path, content.getvalue(), uuid.uuid4())  # Many jobs may make it at once.
+    try:
+        write_whole(whole := f"{folder}/{uuid.uuid4()}", content.getvalue())
+        os.replace(whole, path)
+    except FileNotFoundError:
+        if not path.exists():  # Otherwise another job was first, and has cleared the folder.
+            raise
+    shutil.rmtree(folder, ignore_errors=True)

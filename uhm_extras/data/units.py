@@ -9,6 +9,8 @@ from torch import Tensor
 from uhm import Scaler, Units
 from uhm_extras.data import dicts
 
+HELD = 1e-9  # the scale of an action that never varies
+
 
 @dataclass
 class Layout:
@@ -44,6 +46,18 @@ def vectors(observations: Any, units: Units) -> Any:
     if layout.origin and np.shape(observations)[-1:] == (len(layout.origin),):
         return np.subtract(observations, layout.origin)
     return observations
+
+
+class Forgiving(Scaler):
+    """In an action that never varies, a rounding error would count as a huge one."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        is_near = (values - self.centre).abs() < 1e-4 * self.centre.abs().clamp(min=1)
+        return super().forward(values).masked_fill(is_near & (self.scale <= HELD), 0)
+
+
+def holds_an_action(units: Units) -> bool:
+    return bool((units.action_scale <= HELD).any())
 
 
 def undo(scaler: Scaler, values: Tensor) -> Tensor:

@@ -140,6 +140,12 @@ def variant_label(config: dict[str, Any]) -> str:
     return ", ".join([config["algo"], f"{config['preset']} preset", *changes])
 
 
+def code_of(config: dict[str, Any]) -> list[str]:
+    """A run that other code continued has several hashes. Format 1 kept none."""
+    code = config.get("code")
+    return str(code.get("hash", "unknown") if isinstance(code, dict) else "unknown").split("+")
+
+
 def group_runs(runs: list[Run], by_task: bool = False) -> tuple[list[Group], list[str]]:
     """Group what may be averaged, and note the tasks that a seed lacks."""
     alike: dict[tuple[str, str, str, int], dict[int, dict[int, Run]]] = defaultdict(
@@ -157,6 +163,11 @@ def group_runs(runs: list[Run], by_task: bool = False) -> tuple[list[Group], lis
         if alike[key][config["seed"]].setdefault(config["task"] or 0, run) is not run:
             notes.append(f"repeated, and counted once: {config['run_dir']}")
     for (env, variant, data, _), seeds in sorted(alike.items()):
+        pooled = [run.config for done in seeds.values() for run in done.values()]
+        if len(codes := {code for config in pooled for code in code_of(config)}) > 1:
+            notes.append(
+                f"trained by different code: {env} ({variant}), {', '.join(sorted(codes))}"
+            )
         all_tasks = {task for done in seeds.values() for task in done}
         by_tasks: dict[tuple[int, ...], dict[int, list[Run]]] = defaultdict(dict)
         for seed, done in sorted(seeds.items()):

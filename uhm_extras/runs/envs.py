@@ -11,6 +11,7 @@ import torch
 
 from uhm import InputError, Units, make_env, require
 from uhm_extras.data import dicts
+from uhm_extras.data.columns import warn
 from uhm_extras.data.doubts import trust
 from uhm_extras.data.linking import Episodes
 from uhm_extras.data.units import layout_of
@@ -36,7 +37,10 @@ def open_env(
         try:
             env = make_env(settings.env_id, settings.task, max_episode_steps=limit, **options)
         except (optional("gymnasium").error.Error, ImportError) as error:
-            raise InputError(f"cannot make the environment {settings.env_id}: {error}") from error
+            cause = str(error).split(" Did you mean")[0]  # It would suggest one of OGBench's.
+            remedy = "Name an installed Gymnasium environment, or leave --env-id out"
+            problem = f"cannot make the environment {settings.env_id}: {cause}"
+            raise InputError(f"{problem} {remedy}") from error
     else:
         return None
     if limit is None and own_time_limit(env) is None:
@@ -105,7 +109,11 @@ def check_agreement(env: Any, dataset: Episodes) -> None:
         (centre < least) | (centre > most) | (reach > 4 * width)
     )  # Noise may overshoot.
     problem = f"the data's actions span {low} to {high}, and those of {name} {least} to {most}"
-    trust(not (fills_unit_box and is_other_box or is_far), f"{problem}: undo any scaling")
+    is_scaled = fills_unit_box and is_other_box
+    is_gentle = np.all((least <= -1) & (most >= 1))  # A careful controller's log is the same.
+    trust(not (is_far or is_scaled and not is_gentle), f"{problem}: undo any scaling")
+    if is_scaled:
+        warn(f"{problem}: if the logger scaled them, undo that")
 
     space = env.observation_space
     if not (layout.keys or layout.origin) and space.shape == units.observation_scale.shape:

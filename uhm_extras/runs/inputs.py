@@ -8,7 +8,7 @@ from types import CodeType
 import torch
 
 from uhm import Row, Units
-from uhm_extras.agents.given import Policy
+from uhm_extras.agents.given import Policy, as_deployed
 from uhm_extras.runs import stored
 from uhm_extras.settings import GIVEN, AllSettings, all_settings
 
@@ -43,8 +43,8 @@ def file_hash(path: str | Path) -> str:
 def function_hash(policy: Policy, units: Units, device: str) -> str:
     """A function is what it does, on a few observations like the data's."""
     noise = torch.randn(8, len(units.stride) - 1, generator=torch.Generator().manual_seed(0))
-    with torch.no_grad():
-        actions = policy((units.observation_centre + units.observation_scale * noise).to(device))
+    observations = units.observation_centre + units.observation_scale * noise
+    actions = as_deployed(policy, observations.to(device))
     standard = (torch.as_tensor(actions).cpu() - units.action_centre) / units.action_scale
     return digest([(500 * standard).round().long().numpy().tobytes()])
 

@@ -36,6 +36,15 @@ def same_shapes(units: Units, own: Units) -> Units:
     return units
 
 
+def check_reach(units: Units, own: Units) -> None:
+    """The parent's actor stays within its own data's actions, whatever the new data holds."""
+    reach = (
+        (own.action_centre - units.action_centre).abs() + own.action_scale
+    ) / units.action_scale
+    problem = f"action {int(reach.argmax())} reaches {float(reach.max()):.3g} times as far as the"
+    require(reach.max() < 1.25, f"{problem} parent's actor can: train without --init-from")
+
+
 def start_from(parent: Row, agent: Agent) -> None:
     """Take over the weights, at step 0."""
     theirs, ours = stored.settings_of(parent), all_settings(agent.args)

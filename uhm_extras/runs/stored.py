@@ -45,7 +45,7 @@ def load(
 ) -> Agent:
     saved = read(path)
     settings, units = settings_of(saved, device), make_units(**saved["units"])
-    kind = agent or agent_class(settings, units)
+    kind = agent or agent_class(settings, units, bool(parts))
     names = sorted(part.__name__ for part in [kind, *parts.values()])
     problem = f"it was trained with the classes {saved['parts']}, not {names}"
     require(names == saved["parts"], f"{problem}: pass yours as agent=, actor= or measure=")

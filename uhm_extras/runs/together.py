@@ -20,7 +20,7 @@ import torch
 
 import uhm
 from uhm import Agent, Metrics, Settings, require
-from uhm_extras.runs import requests
+from uhm_extras.runs import guest, requests
 from uhm_extras.runs.stack import Stack, share
 from uhm_extras.runs.training import prepare
 from uhm_extras.settings import all_settings
@@ -104,7 +104,7 @@ def train(members: list[Settings], data: Any = None, **options: Any) -> list[Any
     has_policy = "policy" in options or all_settings(members[0]).policy
     require(not has_policy, "a given policy is valued in a run of its own, and not --together")
     outcomes: list[Any] = []
-    with uhm.isolated(members[0]), ExitStack() as cleanup:
+    with guest.isolated(members[0]), ExitStack() as cleanup:
         team: list[Member] = []
         for args in members:
             try:

@@ -17,13 +17,13 @@ from uhm_extras.data import holdout, sources
 from uhm_extras.data.doubts import Doubt
 from uhm_extras.data.linking import Episodes
 from uhm_extras.data.units import make_units
-from uhm_extras.runs import envs, inputs, starts, stored, tracking, workers
+from uhm_extras.runs import envs, guest, inputs, starts, stored, tracking, workers
 from uhm_extras.settings import GIVEN, AllSettings, all_settings, check_source
 
 
 def train(args: uhm.Settings, data: Any = None, **options: Any) -> Agent:
     try:
-        with uhm.isolated(all_settings(args)), ExitStack() as cleanup:
+        with guest.isolated(all_settings(args)), ExitStack() as cleanup:
             fit = prepare(cleanup, args, data, **options)
             fit()
     except RuntimeError as error:
@@ -34,7 +34,7 @@ def train(args: uhm.Settings, data: Any = None, **options: Any) -> Agent:
     agent = fit.args[0]
     if isinstance(agent.actor, given.Given):
         _, log, *_ = stored.read(agent.args.run_dir)["run"]
-        print(audit.value_line(log[-1]))
+        print(audit.value_line(log[-1], fit.args[1]))
     return agent
 
 
@@ -129,6 +129,8 @@ def built_agent(
     units = dataset.units
     if source := stored.read(str(settings.run_dir)) if older else parent:
         units = starts.same_shapes(make_units(**source["units"]), units)
+        if not older:
+            starts.check_reach(units, dataset.units)
     function = policy
     if settings.policy and policy is None:
         policy = stored.load_policy(settings.policy, units, settings.device)

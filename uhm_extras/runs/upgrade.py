@@ -48,7 +48,8 @@ def upgrade(saved: Row, path: Path) -> Row:
     units = make_units(
         **{x: value for x, value in saved["units"].items() if x != "layout"} | layout
     )
-    kind = agent_class(settings, units)
+    is_ours = bool({"Agent", "Extended"} & set(saved["parts"]))  # and no subclass of a user's
+    kind = agent_class(settings, units, is_ours and len(saved["parts"]) > 1)
     names = [kind.__name__ if name in ("Agent", "Extended") else name for name in saved["parts"]]
     new: Row = {"format_version": FORMAT_VERSION, "args": args, "parts": sorted(names)}
     new |= {"units": vars(units), "weights": upgrade_weights(saved["weights"], kind)}

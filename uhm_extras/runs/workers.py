@@ -13,6 +13,7 @@ import torch
 import uhm
 from uhm import Agent, Row
 from uhm_extras.processes import follow_parent
+from uhm_extras.runs import guest
 
 CHECKED = 2  # episodes that the run plays as well, to see that the workers' environment is its own
 worker: dict[str, Any] = {}  # a worker's own agent and environment
@@ -22,7 +23,7 @@ def evaluator(env: Any, count: int, make_env: Callable[[], Any]) -> Callable[...
     """Workers are forks, which inherit a script's set-up. Only on Linux are those safe."""
     if count and sys.platform == "linux":
         return functools.partial(evaluate, env=env, count=count, make_env=make_env)
-    return functools.partial(uhm.evaluate, env=env)
+    return functools.partial(guest.evaluate, env=env)
 
 
 def start(agent: Agent, make_env: Callable[[], Any]) -> None:
@@ -32,7 +33,7 @@ def start(agent: Agent, make_env: Callable[[], Any]) -> None:
 
 
 def play(episode: int) -> Row:
-    return uhm.play(worker["agent"], worker["make_env"](), episode)
+    return guest.play(worker["agent"], worker["make_env"](), episode)
 
 
 def evaluate(agent: Agent, env: Any, episodes: int, count: int, make_env: Callable[[], Any]) -> Row:
@@ -43,7 +44,7 @@ def evaluate(agent: Agent, env: Any, episodes: int, count: int, make_env: Callab
     try:
         # In reverse, so that an environment whose episodes depend on earlier ones shows it.
         results = pool.map(play, reversed(range(episodes)))
-        own = [uhm.play(agent, env, episode) for episode in range(min(CHECKED, episodes))]
+        own = [guest.play(agent, env, episode) for episode in range(min(CHECKED, episodes))]
         with contextlib.suppress(Exception):  # The run's own episodes will show a real fault.
             theirs = list(results)[::-1]
     finally:
@@ -51,5 +52,5 @@ def evaluate(agent: Agent, env: Any, episodes: int, count: int, make_env: Callab
             process.kill()
         pool.shutdown(cancel_futures=True)
     if theirs[:CHECKED] != own:
-        theirs = own + [uhm.play(agent, env, episode) for episode in range(len(own), episodes)]
+        theirs = own + [guest.play(agent, env, episode) for episode in range(len(own), episodes)]
     return uhm.means(theirs) | {"episodes": episodes}
