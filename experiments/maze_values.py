@@ -2,7 +2,7 @@
 
 python experiments/maze_values.py [--out maze.png]    the picture, in about two minutes
 python experiments/maze_values.py --tune              each algorithm's error at each EMA rate
-python experiments/maze_values.py --ablations         the paper's ablations, on three seeds
+python experiments/maze_values.py --ablations         the paper's ablations and Adam, on three seeds
 """
 
 import argparse
@@ -35,11 +35,15 @@ WALLS = np.array([[cell == "#" for cell in row] for row in PLAN])
 CELLS = np.argwhere(~WALLS)
 GOAL, STEP, GAMMA, UPDATES = (5, 5), 0.25, 0.98, 1200
 RATES = {"uhm": 0.2, "td": 0.2, "dtd": 0.2, "mbtd": 0.2, "ghm": 0.05}  # the best of --tune
+SMALL = {"gamma": GAMMA, "width": 64, "flow_steps": 2, "total_steps": UPDATES}
+SOAP = {"optimizer": "soap", "learning_rate": 1e-2, "decay_fraction": 0.3}
+ADAM = {"optimizer": "adam", "learning_rate": 1e-2}
 ABLATIONS: dict[str, dict[str, Any]] = {
     "none": {},
     "no schedule": {"schedule_fraction": 0},
     "no terminal flag": {"terminal_flag": False},
     "no cap on n": {"tail_mass": 1e-8},
+    "Adam": ADAM,
 }
 
 
@@ -98,11 +102,10 @@ def true_values(policy: Any, s: np.ndarray) -> np.ndarray:
     return values
 
 
-def learn(seed: int, s: np.ndarray, **settings: Any) -> tuple[np.ndarray, list[float]]:
-    """The values at s, and their RMS error after each hundred updates."""
+def learn(seed: int, s: np.ndarray, **settings: Any) -> tuple[uhm.Agent, list[float]]:
+    """An agent, and the RMS error of its values at s after each hundred updates."""
     dataset, policy = random_walks(seed), shortest_way(waypoints())
-    settings = {"ema_rate": RATES[settings["algo"]], "total_steps": UPDATES} | settings
-    settings |= {"gamma": GAMMA, "width": 64, "flow_steps": 2, "learning_rate": 3e-3}
+    settings = SMALL | SOAP | {"ema_rate": RATES[settings["algo"]]} | settings
     args = uhm.Args(policy=GIVEN, beta=0, device="cpu", **settings)
     torch.manual_seed(seed)
     agent, truth, errors = make_agent(args, dataset.units), true_values(policy, s), []
@@ -112,7 +115,19 @@ def learn(seed: int, s: np.ndarray, **settings: Any) -> tuple[np.ndarray, list[f
         if step % 100 == 0:
             values = agent.value(s, policy(s))
             errors.append(float(np.sqrt(np.mean((values - truth) ** 2))))
-    return values, errors
+    return agent, errors
+
+
+def jumps(agent: uhm.Agent, s: np.ndarray, n: int = 7) -> tuple[float, float]:
+    """How much of the policy's true way a jump of n steps goes, and how often it ends in a wall."""
+    policy, truth, has_ended = shortest_way(waypoints()), s, np.zeros(len(s), bool)
+    for _ in range(n):
+        truth, ends = move(truth, policy(truth))
+        has_ended |= ends
+    futures, seems_ended = agent.predict(s, policy(s), n)
+    goes_on = ~has_ended & ~seems_ended
+    jumped, way = (futures - s)[goes_on], (truth - s)[goes_on]
+    return np.sum(jumped * way) / np.sum(way**2), WALLS[cell_of(futures[goes_on])].mean()
 
 
 def picture(path: Path, s: np.ndarray, seed: int) -> None:
@@ -133,7 +148,8 @@ def picture(path: Path, s: np.ndarray, seed: int) -> None:
         draw("truth", "true values", truth), ax=[panels["truth"], panels["dtd"]], location="left"
     )
     for algo in RATES:
-        values, errors = learn(seed, s, algo=algo)
+        agent, errors = learn(seed, s, algo=algo)
+        values = agent.value(s, agent.act(s))
         print(f"{algo}: the RMS error is {errors[-1]:.1f}", flush=True)
         draw(algo, f"{algo.upper()}: off by {errors[-1]:.1f}", values)
         panels["errors"].plot(range(100, UPDATES + 1, 100), errors, label=algo.upper())
@@ -156,8 +172,12 @@ def main() -> None:
             print(f"{algo}, at the rates 0.05, 0.2 and 1: {np.round(errors, 1)}", flush=True)
     elif options.ablations:
         for name, change in ABLATIONS.items():
-            errors = [learn(seed, s, algo="uhm", **change)[1][-1] for seed in range(3)]
-            print(f"{name}: {np.round(errors, 1)}", flush=True)
+            runs = [learn(seed, s, algo="uhm", **change) for seed in range(3)]
+            errors = [errors[-1] for _, errors in runs]
+            reach, in_walls = np.round(100 * np.array([jumps(agent, s) for agent, _ in runs]).T)
+            print(
+                f"{name}: error {np.round(errors, 1)}, reach {reach}, walls {in_walls}", flush=True
+            )
     else:
         picture(options.out, s, options.seed)
 

@@ -20,12 +20,12 @@ from uhm_extras.export import export
 from uhm_extras.reports.report import Report
 
 
-def pushes(low=-1.0, high=1.0):
+def pushes(low=-1.0, high=1.0, rows=8000):
     """s' = 0.5 s + 0.5 a + noise, and r = s. A constant push c is worth a geometric series."""
     rng = np.random.default_rng(0)
-    s, a = rng.uniform(-1, 1, 8000), rng.uniform(low, high, 8000)
-    arrays = {"observations": s, "actions": a, "rewards": s, "terminals": rng.random(8000) < 0.1}
-    return arrays | {"next_observations": 0.5 * s + 0.5 * a + rng.normal(0, 0.1, 8000)}
+    s, a = rng.uniform(-1, 1, rows), rng.uniform(low, high, rows)
+    arrays = {"observations": s, "actions": a, "rewards": s, "terminals": rng.random(rows) < 0.1}
+    return arrays | {"next_observations": 0.5 * s + 0.5 * a + rng.normal(0, 0.1, rows)}
 
 
 def constant(push):
@@ -36,9 +36,8 @@ def constant(push):
 @pytest.mark.parametrize("algo", ["uhm", "td", "mbtd", "ghm"])
 def test_a_given_policys_value_is_its_geometric_series(algo, capsys):
     args = Args(device="cpu", algo=algo, total_steps=700, width=32, gamma=0.8, learning_rate=3e-3)
-    agent = uhm.train(
-        changed(args, lambda_final=0.6, flow_steps=4), pushes(), policy=constant(-0.6)
-    )
+    arrays = pushes(rows=80_000)  # In fewer, the share of endings near the policy's path is off.
+    agent = uhm.train(changed(args, lambda_final=0.6, flow_steps=4), arrays, policy=constant(-0.6))
     s, keep = np.array([[-0.5], [0.5]]), 0.8 * 0.9
     truth = -0.6 / (1 - keep) + (s[:, 0] + 0.6) / (1 - keep / 2)
     np.testing.assert_allclose(agent.value(s, agent.act(s)), truth, atol=0.2)

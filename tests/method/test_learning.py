@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import uhm
-from experiments import true_values, worlds
+from experiments import maze_values, true_values, worlds
 from helpers import ALGOS, SMALL, chain_arrays, distance_from_the_chain, fitted, make_agent, slow
 from test_uhm import check_chain_values
 from uhm import Args, Dataset
@@ -63,6 +63,15 @@ def test_model_learns_a_linear_gaussian_system(beta):
             assert samples.std() == pytest.approx(math.sqrt(variance), rel=0.15)
             assert not terminal.any()
             mean, variance = gain * mean, gain**2 * variance + added_variance
+
+
+@slow
+def test_with_soap_a_jump_goes_where_the_policy_goes_and_keeps_out_of_walls():
+    """With Adam at 3e-3 the reach is about a half, and a fifth of the jumps end in a wall."""
+    s = maze_values.places(3000, np.random.default_rng(0))
+    agent, errors = maze_values.learn(3, s, algo="uhm")
+    reach, in_walls = maze_values.jumps(agent, s)
+    assert 0.7 < reach < 1.1 and in_walls < 0.07 and errors[-1] < 5
 
 
 @pytest.fixture(scope="module")
