@@ -16,6 +16,7 @@ from uhm_extras.settings import DEFAULTS, all_settings
 
 # What a format 1 run did, for each setting that it may have been stored without.
 UNSTATED = DEFAULTS | {"flip_fraction": 0.0, "critics": 2}
+GONE = "observation_dim", "action_dim", "parts", "precision"
 METRICS = "critic_loss actor_loss model_loss reward_loss q_mean q_min q_max lambda k_max"
 METRICS += " terminal_rate"
 
@@ -31,8 +32,7 @@ def upgrade_settings(stored: Row, version: int) -> Row:
         settings[name] = settings[name] or getattr(all_settings({}), name)
     if version == 1 and settings["eval_every"] == -(-settings["total_steps"] // 10):
         settings["eval_every"] = None
-    gone = "observation_dim", "action_dim", "parts", "precision", "threads"
-    return {name: value for name, value in settings.items() if name not in gone}
+    return {name: value for name, value in settings.items() if name not in GONE}
 
 
 def upgrade(saved: Row, path: Path) -> Row:
@@ -61,6 +61,7 @@ def upgrade(saved: Row, path: Path) -> Row:
     config: Row = {"data": {"fingerprint": fingerprint}}
     with contextlib.suppress(OSError, ValueError):  # Only it held the hardware and the versions.
         config = json.loads(((path if path.is_dir() else path.parent) / "config.json").read_bytes())
+    config = {name: value for name, value in config.items() if name not in GONE}
     config |= args | {"parts": new["parts"], "format_version": FORMAT_VERSION}
     config["code"] = {"version": f"format {version}", "hash": run["code"] or "unknown"}
     config["wandb_id"] = run.get("id")
