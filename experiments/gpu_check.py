@@ -45,7 +45,7 @@ def learn_a_cycle() -> None:
     arrays["actions"] = np.random.default_rng(0).uniform(-1, 1, len(states))
     args = uhm.Args(preset="cpu", gamma=0.8, alpha=1, total_steps=20_000)  # long enough to compile
     if not HAS_GPU:
-        args.total_steps, args.width, args.learning_rate = 400, 24, 0.005
+        args.total_steps, args.width, args.learning_rate = 800, 24, 0.005
     values = quietly_trained(args, arrays).value(np.eye(3), np.zeros((3, 1)))
     truth = np.linalg.solve(np.eye(3) - 0.8 * np.roll(np.eye(3), 1, axis=1), [-1, -2, -3])
     print(f"learned {values.round(2)}; exact {truth.round(2)}")
