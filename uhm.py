@@ -552,13 +552,15 @@ gamma = 0.999
 flip_fraction = 0.4
 
 [pointmaze]
-total_steps = 6000
+total_steps = 5000
 gamma = 0.997
-lambda_final = 0.9
-learning_rate = 2e-3
+beta = 1.0
+lambda_final = 0.95
+optimizer = "soap"
+learning_rate = 3e-3
+ema_rate = 0.2
 width = 64
 critics = 1
-activation = "relu"
 
 [antmaze]
 total_steps = 30_000

@@ -28,6 +28,9 @@ from uhm_extras.runs.stack import Stack
 from uhm_extras.settings import all_settings
 
 MAZE, TASKS = "pointmaze-medium-navigate", range(1, 6)
+WITH_ADAM: dict[str, Any] = {"optimizer": "adam", "learning_rate": 2e-3, "ema_rate": 0.05}
+WITH_ADAM |= {"beta": 0.3, "lambda_final": 0.9, "activation": "relu", "waves": True}
+WITH_ADAM |= {"clip_futures": True, "clip_values": True}
 LOW, HIGH, GRAIN = -3.0, 23.0, 0.05  # of the grid of places, which covers the maze
 
 
@@ -83,7 +86,7 @@ def main() -> None:
     parser.add_argument("--updates", type=int, default=6000)
     parser.add_argument("--no-anchors", action="store_true")
     options = parser.parse_args()
-    shared = {"total_steps": options.updates, "anchor_futures": not options.no_anchors}
+    shared = WITH_ADAM | {"total_steps": options.updates, "anchor_futures": not options.no_anchors}
     envs = {task: uhm.make_env(MAZE, task) for task in TASKS}
     walls, agents, datasets = Walls(envs[1]), [], []
     for task, env in envs.items():

@@ -67,7 +67,7 @@ def test_model_learns_a_linear_gaussian_system(beta):
 
 @slow
 def test_with_soap_a_jump_goes_where_the_policy_goes_and_keeps_out_of_walls():
-    """With Adam at 3e-3 the reach is about a half, and a fifth of the jumps end in a wall."""
+    """Adam fails this: docs/results.md has its figures."""
     s = maze_values.places(3000, np.random.default_rng(0))
     agent, errors = maze_values.learn(3, s, algo="uhm")
     reach, in_walls = maze_values.jumps(agent, s)
