@@ -40,7 +40,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
-from dataclasses import field, fields
+from dataclasses import fields
 from hashlib import sha256
 from importlib.metadata import distributions
 from io import BytesIO
@@ -50,7 +50,7 @@ from signal import Signals, raise_signal, signal
 from statistics import fmean
 from time import monotonic
 from tomllib import loads
-from typing import Any, get_args
+from typing import Any, ClassVar, get_args
 from urllib.request import urlopen
 from warnings import filterwarnings
 from zipfile import ZipFile
@@ -96,7 +96,7 @@ class Hyperparameters:
     policy_noise: float = 0.2  # the noise on the policy's actions in targets
     ema_rate: float = 0.005  # the step of the EMA networks towards the online ones
     flow_steps: int = 5  # Euler steps from noise to a state
-    learning_rate: float = 3e-4  # Adam's step size
+    learning_rate: float = 3e-4  # the optimizer's step size
     width: int = 512  # units in a hidden layer
     reward_width: int = 512  # the same, for the reward net
     depth: int = 4  # hidden layers in each network
@@ -235,14 +235,14 @@ class Flow(Module):
         return self.net(x, tau, state, action, n[..., None].log())
 
     def sample(self, x: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
-        # Euler steps from the noise x to a sample of m(· | s, a, n).
+        """Euler steps from the noise x to a sample of m(· | s, a, n)."""
         for index in range(self.steps):
             tau = torch.full_like(n[..., None], index / self.steps)
             x = x + self(x, tau, state, action, n) / self.steps
         return x
 
     def error(self, x1: Tensor, noise: Noise, state: Tensor, *given: Tensor) -> Tensor:
-        # How far v is from the straight path between x0 and x1, given (s, a, n).
+        """How far v is from the straight path between x0 and x1, given (s, a, n)."""
         x = (1 - noise.tau) * noise.x0 + noise.tau * x1
         return self(x, noise.tau, state, *given) - (x1 - noise.x0)
 
@@ -451,8 +451,10 @@ class Settings(Hyperparameters, Basics):
     """
 
     # In this file, the defaults beside the names are the paper preset's. `Args` adds the rest.
-    observation_dim: int = field(default=0, init=False)  # The data decides these two.
-    action_dim: int = field(default=0, init=False)
+    # The data decides these two, so they are no flags.
+    observation_dim: ClassVar = 0  # type: ignore[misc]
+    action_dim: ClassVar = 0  # type: ignore[misc]
+
     batch_size: int = 256  # rows in an update
     reward: Literal["sparse", "dense"] = "sparse"  # -1 until solved, or OGBench's own
     optimizer: Literal["adam", "soap"] = "adam"  # SOAP costs more, and needs fewer updates.
@@ -655,7 +657,7 @@ def Args(env_id: str | None = None, **given: Any) -> Settings:
 
 
 def resolve(args: Settings, checked: Any = Settings) -> Settings:
-    # A checked copy.
+    """A checked copy."""
     for setting in fields(checked):
         value = getattr(args, setting.name)
         kind: Any = float | int if setting.type is float else setting.type
@@ -675,7 +677,7 @@ BIT = 3.0  # A switch is ±BIT: networks learn switches sooner when they stand o
 
 @dataclass
 class Units:
-    # What the networks need to know of the data. They see (x - centre) / scale.
+    """What the networks need to know of the data. They see (x - centre) / scale."""
 
     observation_centre: Tensor
     observation_scale: Tensor
@@ -941,7 +943,7 @@ class Agent(UHM):
         self.asked = resolve(args)
         self.units = units
         self.parts = sorted(part.__name__ for part in [type(self), *parts.values()])
-        settings = self.args
+        settings: Any = self.args
         settings.observation_dim = len(units.observation_centre)
         settings.action_dim = len(units.action_centre)
         super().__init__(settings, **self.aids(settings, units) | parts)
@@ -965,7 +967,7 @@ class Agent(UHM):
 
     @property
     def args(self) -> Settings:
-        # A copy, so that no edit can part the settings from the networks that they built.
+        """A copy, so that no edit can part the settings from the networks that they built."""
         return copy(self.asked)
 
     def standardise(self, batch: Batch) -> Batch:
@@ -1107,7 +1109,7 @@ def play(agent: Agent, env: Any, episode: int) -> Row:
     space = env.action_space  # OGBench builds one at each look.
     space.seed(seed)
     scores = {"return": 0.0}
-    with isolated(Settings(seed=seed)):
+    with isolated(Settings(seed=seed)):  # type: ignore[call-arg]
         observation, _ = env.reset(seed=seed)
         while True:
             for action in agent.plan(observation).clip(space.low, space.high):
@@ -1272,7 +1274,7 @@ def fit(
         results = results or updates(agent, dataset.to(args.device), compile, on_gpu)
         every = args.eval_every or math.ceil(total / 10)
         evaluations = [*range(every, total, every), total] if score and args.eval_episodes else []
-        held = []  # type: list
+        held: list = []
         started = monotonic() - lap
 
         for step in range(first, total + 1):
@@ -1332,7 +1334,7 @@ def train(args: Settings, dataset: Any = None, **options: Any) -> Agent:
 
 
 def horizon_measure(*given: Any) -> tuple:
-    # ξ(k), ν(k) and p_H(k), given (k, λ, γ, k_max), to look at. Training needs only the weights.
+    """ξ(k), ν(k) and p_H(k), given (k, λ, γ, k_max), to look at. Training needs only weights."""
     return extras("horizon_measure").horizon_measure(*given)
 
 

@@ -35,8 +35,8 @@ WALLS = np.array([[cell == "#" for cell in row] for row in PLAN])
 CELLS = np.argwhere(~WALLS)
 GOAL, STEP, GAMMA, UPDATES = (5, 5), 0.25, 0.98, 1200
 RATES = {"uhm": 0.05, "td": 0.2, "dtd": 0.2, "mbtd": 0.05, "ghm": 0.05}  # the best of --tune
-SMALL = {"gamma": GAMMA, "width": 64, "flow_steps": 2, "total_steps": UPDATES}
-SOAP = {"optimizer": "soap", "learning_rate": 1e-2, "decay_fraction": 0.3}
+SMALL: dict[str, Any] = {"gamma": GAMMA, "width": 64, "flow_steps": 2, "total_steps": UPDATES}
+SOAP: dict[str, Any] = {"optimizer": "soap", "learning_rate": 1e-2, "decay_fraction": 0.3}
 ADAM = {"optimizer": "adam", "learning_rate": 1e-2}
 ABLATIONS: dict[str, dict[str, Any]] = {
     "none": {},

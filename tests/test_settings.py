@@ -144,6 +144,14 @@ def test_every_number_has_limits():
     assert numbers == set(" ".join(uhm.LIMITS).split())
 
 
+def test_help_opens_with_the_basic_flags_and_offers_none_that_the_data_decides(capsys):
+    with pytest.raises(SystemExit):
+        uhm.parse(["--help"], Args("puzzle-3x3-play"))
+    flags = re.findall(r"(?m)^\W*--([a-z][a-z-]+)", capsys.readouterr().out)
+    assert flags[:5] == ["env-id", "task", "preset", "seed", "run-dir"]
+    assert not {"observation-dim", "action-dim"} & set(flags)
+
+
 def test_only_flags_count_as_typed():
     given, rest = uhm.parse(["--run-dir", "alpha", "--no-compile", "--seed=0"], Args("scene-play"))
     assert (given, rest) == ({"run_dir": "alpha", "compile": False, "seed": 0}, [])

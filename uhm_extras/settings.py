@@ -75,7 +75,8 @@ class AllSettings(Services, Data, Extensions, uhm.Settings):
 DEFAULTS = vars(Extensions()) | vars(Data()) | vars(Services()) | {"began_in": None, "inputs": None}
 FREE = {"track", "eval_workers"}
 FREE |= {"dataset", "data_source", "as_stated", "init_from"}  # Hashes of their content cover these.
-FREE |= vars(uhm.Settings()).keys() - uhm.Settings().deciding().keys()
+PLAIN = uhm.Settings()  # type: ignore[call-arg]  # mypy takes the data's sizes for arguments.
+FREE |= vars(PLAIN).keys() - PLAIN.deciding().keys()
 
 # What the cpu preset changes for data that is not OGBench's. docs/method.md has the reasons.
 OWN_DATA: Row = {"flow_output": "chances", "flow_steps": 8, "goal_fraction": 0.0, "waves": True}
@@ -98,7 +99,7 @@ CHUNKED_PRESET: list[tuple[str, Row]] = [
 
 def all_settings(args: uhm.Settings | Row) -> AllSettings:
     """A checked copy that has every setting. Attributes of a user's own are kept."""
-    settings = AllSettings()
+    settings = AllSettings()  # type: ignore[call-arg]
     vars(settings).update(args if isinstance(args, dict) else vars(args))
     uhm.resolve(settings, AllSettings)
     for name in "chunk", "heads", "time_limit":
