@@ -657,7 +657,7 @@ def Args(env_id: str | None = None, **given: Any) -> Settings:
 
 
 def resolve(args: Settings, checked: Any = Settings) -> Settings:
-    """A checked copy."""
+    # A checked copy.
     for setting in fields(checked):
         value = getattr(args, setting.name)
         kind: Any = float | int if setting.type is float else setting.type
@@ -677,7 +677,7 @@ BIT = 3.0  # A switch is ±BIT: networks learn switches sooner when they stand o
 
 @dataclass
 class Units:
-    """What the networks need to know of the data. They see (x - centre) / scale."""
+    # What the networks need to know of the data. They see (x - centre) / scale.
 
     observation_centre: Tensor
     observation_scale: Tensor
@@ -967,7 +967,7 @@ class Agent(UHM):
 
     @property
     def args(self) -> Settings:
-        """A copy, so that no edit can part the settings from the networks that they built."""
+        # A copy, so that no edit can part the settings from the networks that they built.
         return copy(self.asked)
 
     def standardise(self, batch: Batch) -> Batch:
@@ -1219,8 +1219,11 @@ def fit(
         "parts": agent.parts,
         "hardware": cuda.get_device_name() if on_gpu else cpu,
         "code": {"version": __version__, "hash": agent.code},
-        # Of a package's two copies, the first is the one imported.
-        "versions": {package.name: package.version for package in reversed([*distributions()])},
+        "versions": {
+            name: package.version
+            for name in "torch numpy ogbench mujoco gymnasium".split()  # noqa: SIM905
+            for package in reversed([*distributions(name=name)])  # The first copy is imported.
+        },
     }
     log: list = []
     sums: Row = {}  # of the metrics since the last row, on the device so that nothing waits for it
@@ -1237,7 +1240,7 @@ def fit(
         agent.save(
             f"{folder}/checkpoint.pt",
             identity=identity,
-            run=[config, log, sums, summed, seconds, monotonic() - started],
+            run=[config, log, sums, summed, seconds, summed and monotonic() - started],
             optimizer={"state": agent.optimizer.state_dict()["state"]},
             rng=rng.get_rng_state(),
         )

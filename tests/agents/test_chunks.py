@@ -194,6 +194,7 @@ def test_one_step_and_one_head_are_the_papers_method_in_the_same_folder():
 
 
 @pytest.mark.parametrize("algo", ALGOS)
+@slow
 def test_chunks_and_heads_resume_capture_and_never_wait(algo, capsys):
     settings = {"algo": algo, "chunk": 2, "heads": 3}
     args = Args(**TINY, **settings, total_steps=8, checkpoint_every=3)

@@ -256,6 +256,7 @@ def test_a_file_too_large_for_memory_is_refused_unread():
 
 
 @pytest.mark.parametrize("kind", ["f4", "f8"])
+@pytest.mark.slow
 def test_loading_peaks_below_twice_what_training_keeps_in_the_files_number_type(kind):
     rng, count = np.random.default_rng(0), 400_000  # The checks add a fixed 15 MB.
     path = rng.random((count + 1, 55)).astype(kind)

@@ -95,6 +95,7 @@ def test_a_run_that_stops_between_turns_continues_bit_for_bit():
     assert read_log("parts") == read_log("whole")
 
 
+@pytest.mark.slow
 def test_a_stack_continues_bit_for_bit_and_a_diverging_member_stops_no_other():
     def train(name, rate):
         members = [Args(**RUN, run_dir=name), Args(**RUN, learning_rate=rate, run_dir=f"{name}2")]

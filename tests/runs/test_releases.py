@@ -70,7 +70,7 @@ def test_an_old_agent_gives_the_answers_that_it_gave(run):
             np.testing.assert_allclose(futures, answers["predict"], atol=1e-4)
 
 
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", [pytest.param(x, marks=slow if x < "0.3" else ()) for x in RUNS])
 def test_a_half_finished_run_that_is_named_ends_as_it_would_have(run):
     folder, answers, observations = unpack(run)
     for _ in range(2):  # The second time finds it finished.

@@ -366,6 +366,7 @@ def test_an_environment_without_a_time_limit_gets_one(capsys, monkeypatch):
 @posix
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR2"])
 @pytest.mark.parametrize("eval_every", [20, 40])
+@slow
 def test_a_signal_ends_an_evaluation_and_loses_nothing(name, eval_every):
     args = Args(**RUN, time_limit=5, eval_every=eval_every, eval_episodes=1)
     whole = uhm.train(changed(args, run_dir="whole"), episodes(), env=Drift)
@@ -414,6 +415,7 @@ def test_a_second_run_in_a_folder_is_refused_while_the_first_goes_on():
     assert len(refusals) == 4 and [row["step"] for row in read_log("run")] == [10, 20, 30, 40]
 
 
+@slow
 def test_held_out_episodes_are_never_trained_on_and_their_errors_are_logged(capsys):
     """Episodes 1 and 3 of four are held out. Only they act at 1, and pay 5."""
     held = np.arange(200) // 50 % 2

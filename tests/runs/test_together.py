@@ -128,6 +128,7 @@ def test_the_stacked_graph_equals_eager_on_cuda(capsys):
     np.testing.assert_allclose(losses, stacked_run(device="cuda")[1], rtol=1e-2)
 
 
+@slow
 def test_members_leave_ordinary_folders_that_continue_together_or_alone():
     def members(name):
         return [Args(**RUN, seed=seed, run_dir=f"{name}{seed}") for seed in range(3)]
@@ -179,6 +180,7 @@ def test_no_members_training_time_includes_an_evaluation(monkeypatch):
 
 
 @posix
+@slow
 def test_a_signal_saves_every_member_at_one_step_and_they_continue_bit_for_bit():
     def members(name):
         return [Args(**RUN, seed=seed, run_dir=f"{name}{seed}") for seed in range(3)]

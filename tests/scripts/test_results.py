@@ -87,6 +87,7 @@ def test_the_grids_best_point_has_the_most_success_over_tasks_and_then_the_highe
     assert claim.best_point(runs) == {"alpha": 0.2, "ema_rate": 0.05}
 
 
+@pytest.mark.slow
 def test_a_tie_in_a_maze_goes_to_the_agent_that_ends_nearest_to_the_goal(monkeypatch):
     maze = {"env_id": "pointmaze-medium-navigate", "task": 1, "ema_rate": 0.05}
     runs = [made_up_run(name, 0, alpha=alpha) for name, alpha in [("still", 0.1), ("down", 0.2)]]
