@@ -225,7 +225,8 @@ def check_shift(moves: Moves) -> None:
     )
     size = here.shape[1]
     is_idle = own_share < (size + 4 * np.sqrt(2 * size / own.shape[1])) / len(rows)
-    is_no_policy = revealed(following, there)[0] > 0.3  # A function of s' needs no move to tell it.
+    # A function of s' needs no move to tell it, but for what a fit misses of its saturation.
+    is_no_policy = revealed(following, there)[0] > (0.6 if is_idle else 0.3)
     is_new = revealed(following, here, own)[0] > 0.3 + 2 * revealed(own, here, following)[0]
     if is_new and is_no_policy and (is_idle or is_alike):
         firsts = np.roll(moves.ends, 1)
