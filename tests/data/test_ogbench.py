@@ -304,7 +304,9 @@ def test_no_worker_outlives_a_command_that_is_ended_while_it_regenerates(name):
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-    assert process.returncode == -getattr(signal, name) and not os.listdir("data")
+    assert process.returncode == -getattr(signal, name)
+    (kept,) = Path("data").iterdir()  # the episodes so far, and nothing that looks like a whole set
+    assert kept.suffix == ".episodes" and (kept / "0.npz").exists()
 
 
 @slow
