@@ -220,9 +220,8 @@ def check_shift(moves: Moves) -> None:
 
     own_share, own_effect = revealed(own, here)
     next_effect = revealed(following, here)[1]
-    is_alike = own_effect @ next_effect > 0.8 * np.linalg.norm(own_effect) * np.linalg.norm(
-        next_effect
-    )
+    own_size, next_size = np.linalg.norm(own_effect), np.linalg.norm(next_effect)
+    is_alike = own_effect @ next_effect > 0.8 * own_size * next_size
     size = here.shape[1]
     is_idle = own_share < (size + 4 * np.sqrt(2 * size / own.shape[1])) / len(rows)
     # A function of s' needs no move to tell it, but for what a fit misses of its saturation.
@@ -230,11 +229,9 @@ def check_shift(moves: Moves) -> None:
     is_new = revealed(following, here, own)[0] > 0.3 + 2 * revealed(own, here, following)[0]
     if is_new and is_no_policy and (is_idle or is_alike):
         firsts = np.roll(moves.ends, 1)
-        has_dummies = not (actions[firsts].any() or moves.flat["rewards"][firsts].any())
-        problem = "moves follow the next row's action better than their own"
-        problem = (
-            "each episode's first row has an action and a reward of 0" if has_dummies else problem
-        )
+        problem = "each episode's first row has an action and a reward of 0"
+        if actions[firsts].any() or moves.flat["rewards"][firsts].any():
+            problem = "moves follow the next row's action better than their own"
         remedy = (
             "as if each row held the action and reward that led to it: shift those back one row"
         )

@@ -54,9 +54,8 @@ def in_episode_order(arrays: Arrays) -> Arrays:
     order = np.argsort(first_rows[episode], kind="stable")
     before, after = order[:-1], order[1:]
     flags = [arrays[role] for role in ("terminals", "timeouts", "dones") if role in arrays]
-    goes_on = (episode[before] == episode[after]) & ~np.logical_or.reduce([episode < 0, *flags])[
-        before
-    ]
+    has_ended = np.logical_or.reduce([np.zeros(len(numbers), bool), *flags])
+    goes_on = (episode[before] == episode[after]) & ~has_ended[before]
     joins, inner = (
         evenly(np.flatnonzero(goes_on & x)) for x in (after > before + 1, after == before + 1)
     )
