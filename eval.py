@@ -35,6 +35,8 @@ def score(path: Path, /, episodes: int | None = None, device: str = "cpu") -> No
         scores = uhm.evaluate(agent, env, episodes)
     about = f"{env.spec.id} after {int(agent.step):,} updates, {episodes} episodes"
     print(f"{about}: success {scores['success']:.1%}, return {scores['return']:.1f}")
+    q, earned = scores["first_q"], scores["discounted_return"]
+    print(f"Q at the first states is {q:.4g}, and the discounted return {earned:.4g}")
 
 
 def main() -> None:

@@ -270,7 +270,7 @@ def test_a_run_on_the_puzzle_is_scored_stopped_continued_and_loaded(preset, puzz
     lines = capsys.readouterr().out.splitlines()
     assert "puzzle-3x3-play-task4" in lines[0] and f"{preset} preset" in lines[0]
     assert lines[1:3] == ["data    official; 100 rows", "updates 20 on cpu, 13 done"]
-    assert lines[-1].startswith("score   return") and lines[-1].endswith(str(folder))
+    assert lines[-1].startswith("score   success") and lines[-1].endswith(str(folder))
 
     # Twenty updates solve nothing, and each of the 500 steps costs the buttons that are wrong.
     result = json.loads((folder / "result.json").read_text())

@@ -208,16 +208,15 @@ def main(words: list[str]) -> None:
     parser.add_argument("--device", help="default: cuda if there is one")
     parser.add_argument("--peer", action="store_true", help="also time d3rlpy's ReBRAC")
     parser.add_argument("--algos", nargs="+", choices=algos, default=algos)
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=2, help="spent on timing each path")
     parser.add_argument("--no-compile", action="store_true", help="leave out the compiled paths")
     parser.add_argument("--together", type=int, default=1, help="also time so many as one stack")
     parser.add_argument("--scale", action="store_true", help="compare dataset sizes, not paths")
     parser.add_argument("--rows", type=int, nargs="+", default=[10**6, 10**7], help="for --scale")
     options = parser.parse_args(words)
-    torch.set_num_threads(options.threads)
     try:
-        with uhm.isolated(uhm.Args(device=options.device)):  # as in a run
+        with uhm.isolated(uhm.Args(device=options.device, threads=options.threads)):  # as in a run
             (compare_sizes if options.scale else compare_paths)(options)
     except uhm.InputError as error:
         sys.exit(f"error: {error}")

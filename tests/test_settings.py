@@ -53,7 +53,7 @@ def test_explicit_settings_beat_presets_even_at_zero():
         ({"env_id": "scene-play-singletask-task1-v0", "task": 2}, "contradicts"),
         ({"env_id": "puzzle-3x3-ply", "task": 2}, "nearest are puzzle-3x3-play"),
         ({"env_id": None}, "give --env-id"),
-        ({"task": 0}, r"task is 0, and must be of type .*\[1, 2, 3, 4, 5"),
+        ({"task": 0}, r"task must be from 1 to 5"),
         ({"gamma": 1}, "gamma must be from 0 to 0.999999"),
         ({"beta": math.nan}, "beta must be from 0 to 1"),
         ({"tail_mass": 0}, "tail_mass must be from 1e-30 to 1"),

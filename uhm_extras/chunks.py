@@ -11,7 +11,7 @@ from torch import Tensor
 
 from uhm import AugmentedDataset, require
 from uhm_extras.data.columns import warn
-from uhm_extras.data.linking import Episodes, with_ends
+from uhm_extras.data.linking import Episodes, WithEnds
 from uhm_extras.data.units import layout_of, make_units
 
 
@@ -20,7 +20,7 @@ def chunked(dataset: AugmentedDataset, length: int, gamma: float) -> Episodes:
 
     A terminal state absorbs, and a chunk that a timeout cuts is no row.
     """
-    data, layout = with_ends(dataset), layout_of(dataset.units)
+    data, layout = WithEnds(dataset), layout_of(dataset.units)
     if layout.chunk == length:
         return data
     require(layout.chunk == 1, "the data is in chunks of another length already")

@@ -25,6 +25,8 @@ class Extensions:
     waves: bool = False  # with up to 4 observations, actor and critic also see random sines of them
     clip_futures: bool = False  # keep generated states and their rewards in the data's range
     clip_values: bool = False  # keep their values within the returns that the rewards allow
+    cliffs: bool = False  # a future ends past a side of the data beyond which only endings lie
+    walkers: int = 0  # the critic also learns on so many states of the policy's imagined path
     policy: str | Path | None = None  # value this saved agent or .onnx file, and learn no actor
 
 
@@ -50,7 +52,7 @@ class AllSettings(Services, Data, Extensions, uhm.Settings):
     """Every flag. A set and a preset choose the defaults; these are puzzle-3x3-play's."""
 
     preset: Literal["cpu", "paper", "chunked"] = "cpu"  # With --env-id, it sets the other defaults.
-    flow_output: Literal["velocity", "offset", "chances"] = "velocity"  # what the flow predicts
+    flow_output: Literal["velocity", "offset", "chances", "guided"] = "velocity"  # what it predicts
     began_in: int | None = field(default=None, init=False)  # the format of an older run
     inputs: dict | None = field(default=None, init=False)  # hashes of a parent, policy and parts
 
@@ -58,7 +60,7 @@ class AllSettings(Services, Data, Extensions, uhm.Settings):
     def fits_agent(self) -> bool:  # type: ignore[override]
         is_extended = not vars(Extensions()).items() <= vars(self).items()
         is_rounded_velocity = self.rounds and self.flow_output == "velocity"
-        return not (is_extended or is_rounded_velocity or self.flow_output == "chances")
+        return not (is_extended or is_rounded_velocity or self.flow_output in ("chances", "guided"))
 
     @property
     def rounds(self) -> bool:
@@ -79,8 +81,10 @@ PLAIN = uhm.Settings()  # type: ignore[call-arg]  # mypy takes the data's sizes 
 FREE |= vars(PLAIN).keys() - PLAIN.deciding().keys()
 
 # What the cpu preset changes for data that is not OGBench's. docs/method.md has the reasons.
-OWN_DATA: Row = {"flow_output": "chances", "flow_steps": 8, "goal_fraction": 0.0, "waves": True}
+OWN_DATA: Row = {"flow_output": "guided", "flow_steps": 4, "goal_fraction": 0.0, "waves": True}
 OWN_DATA |= {"clip_futures": True, "clip_values": True, "alpha_unit": "effect", "alpha": 0.5}
+OWN_DATA |= {"cliffs": True, "walkers": 64, "beta": 0.0, "ema_rate": 0.1, "critics": 1}
+OWN_DATA |= {"optimizer": "soap", "learning_rate": 6e-3, "width": 96, "total_steps": 15_000}
 
 # --preset chunked is the cpu preset with these changes. Each row that fits the name applies.
 ARM = {"hide_joints": True, "goal_fraction": 0.02}
@@ -105,7 +109,7 @@ def all_settings(args: uhm.Settings | Row) -> AllSettings:
     for name in "chunk", "heads", "time_limit":
         value = getattr(settings, name)
         require(value is None or value >= 1, f"{name} must be at least 1")
-    for name in "holdout_episodes", "eval_workers":
+    for name in "holdout_episodes", "eval_workers", "walkers":
         require(getattr(settings, name) >= 0, f"{name} must be at least 0")
     return settings
 

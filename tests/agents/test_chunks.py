@@ -232,7 +232,7 @@ def test_evaluation_executes_whole_chunks_and_act_warns_once():
         mock.patch.object(agent, "plan", wraps=agent.plan) as plan,
     ):
         uhm.evaluate(agent, env, 1)
-    plans = [agent.plan(*call.args) for call in plan.call_args_list]
+    _, *plans = [agent.plan(*call.args) for call in plan.call_args_list]  # The first is for Q.
     assert len(plans) == 3 and plans[0].shape == (3, 1)
     assert np.array_equal([call.args[0] for call in step.call_args_list], np.concatenate(plans)[:7])
     with warnings.catch_warnings(record=True, action="default") as caught:

@@ -53,7 +53,7 @@ def test_a_clipped_update_can_be_captured(algo, capsys):
     agent = make_agent(dataset, **settings)
     agent.update(dataset.sample(agent))
     with SyncDetector():
-        agent.update(dataset.sample(agent))
+        agent.update(dataset.sample(agent), agent.losses)  # as the trainer calls it
     with stand_in_for_cuda():
         replayed, _ = run_for(dataset, 8, capture=True, **settings)
     assert same_weights(replayed, run_for(dataset, 8, **settings)[0])

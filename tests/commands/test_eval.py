@@ -84,10 +84,11 @@ def csv_rows(run_eval, *words):
 def test_eval_reproduces_the_last_logged_score(run_eval):
     train("Pendulum-v1", 3, 1, eval_episodes=2, eval_every=2)
     last = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])
-    assert (
-        run_eval("run").out
-        == f"Pendulum-v1 after 4 updates, 2 episodes: return {last['return']:.1f}\n"
-    )
+    q, earned = last["first_q"], last["discounted_return"]
+    assert run_eval("run").out.splitlines() == [
+        f"Pendulum-v1 after 4 updates, 2 episodes: return {last['return']:.1f}",
+        f"Q at the first states is {q:.4g}, and the discounted return {earned:.4g}",
+    ]
 
 
 def test_an_agent_without_a_simulator_needs_one_named(run_eval):

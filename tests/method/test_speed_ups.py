@@ -43,7 +43,7 @@ def test_update_never_waits_for_the_host(algo, preset):
     agent = make_agent(dataset, algo=algo, preset=preset)
     agent.update(dataset.sample(agent))
     with SyncDetector():
-        agent.update(dataset.sample(agent))
+        agent.update(dataset.sample(agent), agent.losses)  # as the trainer calls it
     assert agent.step == 2
 
 

@@ -326,7 +326,7 @@ def test_identical_rows_draw_independent_noise():
     )
     assert (columns.corrcoef() - torch.eye(len(columns))).abs().max() < 0.08
     np.testing.assert_allclose(columns.std(1), [12**-0.5] * 3 + [1] * (len(columns) - 3), rtol=0.06)
-    agent = make_agent(dataset)
+    agent = make_agent(dataset, beta=0.3)
     batch = standard_batch(agent, dataset, torch.zeros(4000, dtype=torch.long))
     noise = agent.draw_noise(4000)
     assert targets(agent, batch, noise, 1.0)[2].unique().tolist() == [1, 2, 3, 4, 5, 6, 7]

@@ -68,7 +68,7 @@ def test_finished_and_changed_runs():
     before = contents()
     with mock.patch.object(Agent, "update", side_effect=AssertionError):
         assert uhm.train(changed(args, log_every=7), episodes()).step == 40
-        with pytest.raises(InputError, match=r"beta was 0\.3, not 0\.5"):
+        with pytest.raises(InputError, match=r"beta was 0\.0, not 0\.5"):
             uhm.train(changed(args, beta=0.5), episodes())
         with pytest.raises(InputError, match="data fingerprint was"):
             uhm.train(args, episodes() | {"rewards": 2 * episodes()["rewards"]})
@@ -109,8 +109,9 @@ def test_log_rows_hold_the_mean_metrics_since_the_last_row():
     uhm.train(Args(**RUN, run_dir="run"), episodes())
     metrics = run_for(Dataset(episodes()), 40)[1][10:20]
     expected = {key: np.mean([row[key] for row in metrics]) for key in metrics[0]}
-    expected |= {"step": 20}
-    assert read_log("run")[1] == pytest.approx(expected, rel=1e-5)
+    row = read_log("run")[1]
+    assert row.pop("step") == 20 and row.pop("model_error") > 0  # These two are no means.
+    assert row == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_stop_changes_neither_the_logged_speed_nor_the_training_time(monkeypatch):

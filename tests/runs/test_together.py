@@ -29,7 +29,7 @@ from test_uhm import same_weights
 from uhm import Args, Dataset, InputError
 from uhm_extras import chunks
 from uhm_extras.agents import make_agent
-from uhm_extras.runs import guest, together
+from uhm_extras.runs import together
 from uhm_extras.runs.stack import Stack, share
 
 RUN = TINY | {"total_steps": 40, "log_every": 10, "checkpoint_every": 15}
@@ -70,7 +70,7 @@ def test_a_member_equals_a_lone_agent_with_the_same_weights_and_noise(settings):
     alone, datasets = team(**settings)
     for step in range(8):
         batches = [dataset.sample(agent) for agent, dataset in zip(alone, datasets, strict=True)]
-        metrics = [agent.update(batch) for agent, batch in zip(alone, batches, strict=True)]
+        metrics = [x.update(batch, x.losses) for x, batch in zip(alone, batches, strict=True)]
         assert losses[step] == pytest.approx(
             [row["critic_loss"].item() for row in metrics], rel=1e-4
         )
@@ -170,7 +170,7 @@ def test_no_members_training_time_includes_an_evaluation(monkeypatch):
         return {"return": 0.0}
 
     monkeypatch.setattr(uhm, "monotonic", lambda: clock[0] + 1e-9 * next(ticks))
-    monkeypatch.setattr(guest, "evaluate", evaluate)
+    monkeypatch.setattr(uhm, "evaluate", evaluate)
     settings = RUN | {"env_id": "Pendulum-v1", "eval_every": 20}
     together.train([Args(**settings, seed=n, run_dir=f"run{n}") for n in (0, 1)], pendulum_sized())
     results = [json.loads(Path(f"run{n}/result.json").read_bytes()) for n in (0, 1)]

@@ -19,6 +19,8 @@ def test_counted_flops_equal_a_count_by_hand():
         depth=1,
         batch_size=8,
         alpha_unit="return",
+        critics=2,
+        optimizer="adam",
     )
     actor, critics, actor_head, critic_heads = 55 * 16 + 16 * 5, 2 * (60 * 16 + 16), 16 * 5, 2 * 16
     target = actor + critics

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from uhm import Agent, Batch, augment
-from uhm_extras.agents.extended import has_model
-from uhm_extras.data.linking import Episodes, episode_ends
+from uhm_extras.agents.extended import Extended, has_model
+from uhm_extras.data.linking import Episodes
 
 NEIGHBOURS = 50  # the states whose actions stand for the data's, at one state
 NEARBY = 50  # Rows this close in the file are one stretch of an episode, and no other witness.
@@ -49,6 +49,19 @@ def has_horizon_model(agent: Agent) -> bool:
     return getattr(agent.args, "algo", "uhm") in ("uhm", "mbtd")
 
 
+def step_reward(agent: Agent, observation: Tensor, action: Tensor) -> Tensor:
+    if isinstance(agent, Extended) and agent.has_payoffs:
+        return agent.step_reward(observation, action)
+    return agent.reward(observation, action)[:, 0]
+
+
+def payoff(agent: Agent, states: Tensor) -> Tensor:
+    """What generated states pay for having ended."""
+    if isinstance(agent, Extended) and agent.has_payoffs:
+        return agent.flow.payoff(states, agent.seen)
+    return torch.zeros_like(states[:, 0])
+
+
 def bellman_errors(agent: Agent, dataset: Episodes, rows: Tensor) -> Tensor:
     """Q(s, a) - r - γ Q(s', π(s')), in the user's units."""
     batch = standard_rows(agent, dataset, rows)
@@ -67,17 +80,26 @@ def held_out_errors(agent: Agent, dataset: Episodes, rows: Tensor) -> dict[str, 
         _, metrics = agent.losses(batch, agent.draw_noise(len(rows)), progress)
         errors = {name: float(x) for name, x in metrics.items() if name.endswith("_loss")}
         del errors["actor_loss"]
+        errors.pop("step_loss", None)  # a single row's
         action = agent.actor.act(batch.observation, agent.critic)
         errors["cloning_error"] = float((action - batch.action).square().sum(-1).mean())
         errors["value_error"] = rms(bellman_errors(agent, dataset, rows))
-        goes_on = batch.terminal == 0
         if has_model(agent):
             errors["reward_error"] = errors["reward_loss"] ** 0.5 * agent.units.reward_scale
-        if has_horizon_model(agent) and goes_on.any():
-            here, there = batch.observation[goes_on], batch.next_observation[goes_on]
-            guess = futures(agent, here, batch.action[goes_on], 1, 4)[..., :-1].mean(0)
-            errors["model_error"] = rms(guess - there) / (rms(here - there) + 1e-9)
+    errors |= model_fit(agent, dataset, rows)
     return {f"holdout_{name}": error for name, error in errors.items()}
+
+
+def model_fit(agent: Agent, dataset: Episodes, rows: Tensor) -> dict[str, float]:
+    """One step's RMS error, over that of "nothing moves"."""
+    with same_noise(agent):
+        batch = standard_rows(agent, dataset, rows)
+        goes_on = batch.terminal == 0
+        if not (has_horizon_model(agent) and goes_on.any()):
+            return {}
+        here, there = batch.observation[goes_on], batch.next_observation[goes_on]
+        guess = futures(agent, here, batch.action[goes_on], 1, 4)[..., :-1].mean(0)
+        return {"model_error": rms(guess - there) / (rms(here - there) + 1e-9)}
 
 
 def outside_share(agent: Agent, dataset: Episodes, rows: Tensor) -> float:
@@ -100,34 +122,3 @@ def outside_share(agent: Agent, dataset: Episodes, rows: Tensor) -> float:
     low, high = agent.actions(dataset.actions[known]).aminmax(dim=0)
     is_beyond = ((chosen < low - 0.1) | (chosen > high + 0.1)).any(1)
     return float(((gap(chosen) > usual) | is_beyond).float().mean())
-
-
-def first_rows(dataset: Episodes) -> Tensor | None:
-    """Among shuffled rows, each seems to begin an episode. Then only the data's own marks tell."""
-    if (marked := getattr(dataset, "marked_starts", None)) is not None:
-        return marked.to(dataset.ends.device)
-    ends = episode_ends(dataset)
-    is_cut = ends & (dataset.states[dataset.successors[: len(ends)], -1] == 0)
-    return None if is_cut.sum() > len(ends) / 2 else ends.roll(1).nonzero()[:, 0]
-
-
-def policy_value(agent: Agent, dataset: Episodes) -> dict[str, float]:
-    """The mean of Q(s, π(s)) over the episodes' first states, and how far to trust it."""
-    firsts = first_rows(dataset)
-    firsts = spread_over(dataset.rows if firsts is None else firsts, 10_000)
-    with same_noise(agent):
-        observation = agent.observations(dataset.states[firsts, :-1])
-        q = agent.critic(observation, agent.actor.act(observation, agent.critic)).mean(0)
-        value = float(q.mean()) * agent.units.reward_scale
-        return {"policy_value": value, "outside_share": outside_share(agent, dataset, dataset.rows)}
-
-
-def value_line(row: dict[str, float], dataset: Episodes) -> str:
-    states = "the data's first states"
-    if first_rows(dataset) is None:
-        states = "all of the data's states, since it marks no first states"
-    value, share = row["policy_value"], row["outside_share"]
-    outside = f"{share:.0%} of the policy's actions lie outside the data's"
-    if share > 0.5:
-        return f"value   a guess, since {outside}: {value:.4g} over {states}"
-    return f"value   {value:.4g} over {states}; {outside}"

@@ -47,7 +47,7 @@ class TD(Extended):
     """One-step TD: the future is s'. It has no flow and no reward net."""
 
     algo = "td"
-    has_model = False
+    has_model = can_walk = False
     futures_are_logged = True
 
     def aids(self, settings: Any, units: Units) -> Row:
@@ -63,15 +63,15 @@ class DTD(Extended):
     """The future is the data's own state n rows on. It has no flow and no reward net."""
 
     algo = "dtd"
-    has_model = False
+    has_model = can_walk = False
     futures_are_logged = True
 
     def aids(self, settings: Any, units: Units) -> Row:
         return super().aids(settings, units) | NO_MODEL
 
     def standardise(self, batch: Batch) -> Batch:
-        require(batch.source, "--algo dtd needs trajectories: use Dataset.sample")
-        dataset, rows = batch.source
+        require(hasattr(batch, "source"), "--algo dtd needs trajectories: use Dataset.sample")
+        dataset, rows = vars(batch)["source"]
         visited = [rows]
         for _ in range(self.final_k_max):
             visited.append(dataset.successors[visited[-1]])
@@ -104,6 +104,7 @@ class MBTD(Extended):
     """The future is n - 1 calls of a one-step model."""
 
     algo = "mbtd"
+    can_walk = False
 
     def draw_noise(self, rows: int) -> Noise:
         """As UHM's, with noise for each step of the rollout."""
@@ -137,6 +138,7 @@ class GHM(Extended):
     """One model of the whole geometric mixture. It is never told n, so nothing can be capped."""
 
     algo = "ghm"
+    can_walk = False
 
     def aids(self, settings: Any, units: Units) -> Row:
         problem = "--algo ghm models the geometric measure, and no other"

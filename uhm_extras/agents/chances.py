@@ -33,26 +33,30 @@ class ChanceFlow(OffsetFlow):
         return (SHARPNESS * logits).log_softmax(-1)
 
     def sample(self, x: Tensor, state: Tensor, *given: Tensor) -> Tensor:
-        action, n = given
-        chances = self.log_chances(state, action, n).exp()
+        chances = self.log_chances(state, *given).exp()
         flag = (torch.special.ndtr(x[..., -1:]) > chances.cumsum(-1)[..., :2]).sum(-1)
+        return augment((state + self.stride * self.move(x, state, *given))[..., :-1], flag)
+
+    def move(self, x: Tensor, *given: Tensor) -> Tensor:
+        """From noise to a move in strides, by Adams-Bashforth: Euler's steps shrink the spread."""
         previous = None
-        for index in range(self.steps):  # Adams-Bashforth, since Euler's steps shrink the spread.
-            tau = torch.full_like(n[..., None], index / self.steps)
-            velocity = self(x, tau, state, action, n)
+        for index in range(self.steps):
+            velocity = self(x, torch.full_like(x[..., :1], index / self.steps), *given)
             x = x + (velocity if previous is None else 1.5 * velocity - 0.5 * previous) / self.steps
             previous = velocity
-        return augment((state + self.stride * x)[..., :-1], flag)
+        return x
 
     def error(self, x1: Tensor, noise: Noise, state: Tensor, *given: Tensor) -> Tensor:
         """Its squares sum to the flow's loss, in rows that go on, plus the head's cross-entropy."""
-        action, n = given
         flag = x1[..., -1:] / FLAG
-        truth = (1 - (flag - torch.arange(3, device=n.device)).abs()).relu()  # a mix of two
-        surprise = -(truth * self.log_chances(state, action, n)).sum(-1)
-        error = super().error(x1, noise, state, action, n)[..., :-1]
-        error = error / (1 - noise.tau).clamp(min=0.2)  # The late steps decide the spread.
-        return torch.cat([error * (flag == 0), (surprise[..., None] + 1e-9).sqrt()], dim=-1)
+        truth = (1 - (flag - torch.arange(3, device=flag.device)).abs()).relu()  # a mix of two
+        surprise = -(truth * self.log_chances(state, *given)).sum(-1, keepdim=True)
+        errors = [x[..., :-1] * (flag == 0) for x in self.move_errors(x1, noise, state, *given)]
+        return torch.cat([*errors, (surprise + 1e-9).sqrt()], dim=-1)
+
+    def move_errors(self, x1: Tensor, noise: Noise, state: Tensor, *given: Tensor) -> list[Tensor]:
+        error = super().error(x1, noise, state, *given)
+        return [error / (1 - noise.tau).clamp(min=0.2)]  # The late steps decide the spread.
 
     def split_payoffs(self, batch: Batch, seen: Tensor) -> Batch:
         """Move what only an ending can pay out of r, and into the flag.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,9 +15,12 @@ import uhm
 from uhm import BIT, FLAG, Actor, Agent, Batch, Metrics, Noise, Pair, Row, Settings, Units, require
 from uhm_extras.agents import joints, landmarks, walls, waves
 from uhm_extras.agents.chances import ChanceFlow
+from uhm_extras.agents.cliffs import Cliffs
 from uhm_extras.agents.features import with_features
 from uhm_extras.agents.given import Given
+from uhm_extras.agents.guided import GuidedFlow
 from uhm_extras.agents.heads import Heads
+from uhm_extras.agents.walkers import Walked, Walkers
 from uhm_extras.data.units import Forgiving, holds_an_action, layout_of, vectors
 from uhm_extras.settings import AllSettings, all_settings
 
@@ -31,6 +34,7 @@ class Extended(Agent):
     code = sha256(b"".join([uhm.SOURCE, *map(Path.read_bytes, SOURCES)])).hexdigest()[:8]
     algo = "uhm"
     has_model = True
+    can_walk = True  # Is its future one call of its model?
     futures_are_logged = False  # The data's own states need no anchor.
 
     def __init__(self, args: Settings, units: Units, **parts: Any):
@@ -59,6 +63,9 @@ class Extended(Agent):
         self.rounded = nn.Buffer(units.binary & args.rounds, persistent=False)
         # The least and the most so far: of states, of rewards of steps that go on, of all rewards.
         self.seen = nn.Buffer(torch.zeros(2, len(units.stride) + 1))
+        size = self.settings.observation_dim
+        self.cliffs = Cliffs(size) if args.cliffs and args.terminal_flag else None
+        self.walkers = Walkers(args.walkers, size) if args.walkers and self.can_walk else None
         self.to(args.device)
         self.eval()  # A user's actor may have dropout or batch norm, which only its loss may use.
 
@@ -86,7 +93,7 @@ class Extended(Agent):
                 partial(with_features, actor, features, 0) if issubclass(actor, Actor) else actor
             )
 
-        flows = {"offset": uhm.OffsetFlow, "chances": ChanceFlow}
+        flows = {"offset": uhm.OffsetFlow, "chances": ChanceFlow, "guided": GuidedFlow}
         flow = flows.get(settings.flow_output)
         aids = {
             "actor": actor,
@@ -100,7 +107,7 @@ class Extended(Agent):
 
     def standardise(self, batch: Batch) -> Batch:
         problem = "float32 cannot hold this data's observations, so a Batch must be a Dataset's"
-        require(batch.source or not self.layout.origin, problem)
+        require(hasattr(batch, "source") or not self.layout.origin, problem)
         batch = super().standardise(batch)
         return self.flow.split_payoffs(batch, self.seen) if self.has_payoffs else batch
 
@@ -109,7 +116,13 @@ class Extended(Agent):
         state = self.observations(batch.next_observation)
         seen = torch.cat([self.seen, torch.column_stack([state, reward * ~batch.terminal, reward])])
         self.seen.copy_(torch.stack(seen.aminmax(dim=0)))  # in place, for a CUDA graph
-        return super().prepare(batch)
+        if self.cliffs:
+            self.cliffs.observe(state, batch.terminal)
+            self.cliffs.observe(self.observations(batch.observation), batch.absorbed)
+        batch = super().prepare(batch)
+        if self.walkers:
+            self.walkers.advance(self, cast(Walked, batch))
+        return batch
 
     def update(self, batch: Batch, losses: Any = None) -> Metrics:
         if "actor" not in self.own_parts:
@@ -126,7 +139,11 @@ class Extended(Agent):
     def losses(self, batch: Batch, noise: Noise, progress: Tensor) -> tuple:
         loss, metrics = super().losses(batch, noise, progress)
         if not self.has_model:
-            del metrics["model_loss"], metrics["reward_loss"]  # constants, which train nothing
+            del metrics["model_loss"], metrics["step_loss"], metrics["reward_loss"]  # constants
+        if hasattr(batch, "walker_target"):
+            walked = cast(Walked, batch)
+            q = self.critic(walked.walker_observation, walked.walker_action)
+            loss = loss + (q - walked.walker_target).square().mean() / 2
         return loss, metrics
 
     def generate(self, x0: Tensor, *given: Tensor) -> Tensor:
@@ -136,6 +153,8 @@ class Extended(Agent):
         else:
             x = super().generate(x0, *given)
         x = torch.where(self.rounded, BIT * x.sign(), x)
+        if self.cliffs:
+            x = uhm.augment(x[..., :-1], (x[..., -1] / FLAG).maximum(self.cliffs(x[..., :-1])))
         if self.settings.clip_futures:
             x = torch.cat([x[..., :-1].clamp(*self.seen[:, :-2]), x[..., -1:]], dim=-1)
         return x
@@ -157,6 +176,10 @@ class Extended(Agent):
             q = q - walls.STRAYING_COST * self.units.reward_size * excess / self.move
         return reward, q
 
+    def step_reward(self, observation: Tensor, action: Tensor) -> Tensor:
+        """The reward net's, less what an ending pays."""
+        return self.reward(observation, action)[..., 0].clamp(*self.seen[:, -2])
+
     def frozen_q(self, batch: Batch, action: Tensor) -> Tensor:
         q = super().frozen_q(batch, action)
         if self.settings.alpha_unit == "return":
@@ -173,10 +196,12 @@ class Extended(Agent):
             actions = np.reshape(actions, (-1, self.settings.action_dim))
         return super().read(vectors(observations, self.units), actions)
 
+    @torch.no_grad()
     def plan(self, observations: Any) -> np.ndarray:
-        actions = super().act(vectors(observations, self.units))
-        chunk = self.layout.chunk
-        return actions.reshape(*actions.shape[:-1], chunk, actions.shape[-1] // chunk)
+        observation = self.observations.read(vectors(observations, self.units))
+        actions = self.actor.act(torch.atleast_2d(observation), self.critic)  # Actors expect rows.
+        shape = *observation.shape[:-1], self.layout.chunk, actions.shape[-1] // self.layout.chunk
+        return self.actions.write(actions).reshape(shape)
 
     def act(self, observations: Any) -> np.ndarray:
         if self.layout.chunk > 1:
@@ -197,7 +222,7 @@ class Extended(Agent):
         if not self.has_payoffs:
             return super().predict_reward(observations, actions)
         observation, action = self.read(observations, actions)
-        reward = self.reward(observation, action)[..., 0].clamp(*self.seen[:, -2])
+        reward = self.step_reward(observation, action)
         reward += self.flow.mean_payoff(nn.functional.pad(observation, (0, 1)), action, self.seen)
         return reward.numpy(force=True) * self.units.reward_scale
 

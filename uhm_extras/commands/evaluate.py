@@ -16,7 +16,7 @@ from uhm_extras.agents import given
 from uhm_extras.data import holdout, sources
 from uhm_extras.reports import pictures, tables
 from uhm_extras.reports.report import Report
-from uhm_extras.runs import envs, guest, requests, starts, stored
+from uhm_extras.runs import envs, requests, starts, stored
 from uhm_extras.settings import GIVEN, AllSettings, all_settings
 
 
@@ -110,10 +110,12 @@ def show_agent(options: Options) -> None:
                 print(f"wrote {path}")
         if options.episodes or not any(drawings.values()):
             episodes = options.episodes or agent.args.eval_episodes or 50
-            scores = guest.evaluate(agent, env, episodes)
+            scores = uhm.evaluate(agent, env, episodes)
             about = f"{envs.name_of(env)} after {int(agent.step):,} updates, {episodes} episodes"
             rates = [f"{key} {scores[key]:.1%}, " for key in sorted(scores) if "success" in key]
             print(f"{about}: {''.join(rates)}return {scores['return']:.1f}")
+            q, earned = scores["first_q"], scores["discounted_return"]
+            print(f"Q at the first states is {q:.4g}, and the discounted return {earned:.4g}")
 
 
 def show_runs(options: Options) -> None:

@@ -204,15 +204,12 @@ def with_data(jobs: list[Job]) -> list[Job]:
 
 
 def worker_environments(workers: int | None) -> list[dict[str, str]]:
-    """A fixed thread count keeps a resumed job bit for bit, however many jobs are left."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = visible.split(",") if visible else list(map(str, range(64)))
     gpus = gpus[: torch.cuda.device_count()]
     workers = workers or len(gpus) or usable_cores()
-    cores = str(max(usable_cores() // workers, 1))
     paths = [str(Path(uhm.__file__).resolve().parent), os.environ.get("PYTHONPATH")]
-    share = {"OMP_NUM_THREADS": cores}
-    share["PYTHONPATH"] = os.pathsep.join(filter(None, paths))  # in case it is not installed
+    share = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}  # in case it is not installed
     if not gpus:
         return [share] * workers
     return [share | {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} for index in range(workers)]

@@ -3,17 +3,18 @@
 import copy
 from dataclasses import replace
 from hashlib import sha256
-from typing import Any, cast
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from uhm import FLAG, AugmentedDataset, Row, Units, require
+from uhm import FLAG, AugmentedDataset, Batch, Row, Units, require
 from uhm_extras.data import endings, formats
 from uhm_extras.data.units import HELD, make_units
 
 Linked = tuple[np.ndarray, ...]  # states, successors, actions, rewards and ends
+Data = TypeVar("Data", bound=AugmentedDataset)
 MEASURED = 500_000  # moves that give the observations' moments; more would only take memory
 
 
@@ -32,7 +33,13 @@ class Episodes(AugmentedDataset):
         for tensor in states, successors, actions[: len(ends)], rewards[: len(ends)]:
             digest.update(tensor.numpy().ravel().data)
         self.summary |= {"origin": "arrays", "rows": len(ends)}
+        self.summary["terminal_rows"] = int((states[:, -1] > 0).sum())
         self.summary["fingerprint"] = digest.hexdigest()[:16]
+
+    def batch(self, rows: Tensor) -> Batch:
+        batch: Any = super().batch(rows)
+        batch.source = self, rows  # for a future that reads on in them
+        return batch
 
     def measure(self, moves: Tensor) -> Units:
         """A user's data may also have constant columns, busy switches, and any rewards."""
@@ -71,15 +78,16 @@ def link(source: Any, scale_floor: float = 0.0) -> Episodes:
     return dataset
 
 
-def with_ends(dataset: AugmentedDataset, ends: Tensor | None = None) -> Episodes:
+class WithEnds(Episodes):
     """A view of any rows, with their episodes' ends. By default, those are the timeouts."""
-    view = view_of(cast(Episodes, dataset))
-    if ends is None and not hasattr(view, "ends"):
-        ends = (view.successors == torch.arange(len(view.states))) & (view.states[:, -1] == 0)
-        ends[-1] = True
-    if ends is not None:
-        view.ends = nn.Buffer(ends)
-    return view
+
+    def __init__(self, dataset: AugmentedDataset, ends: Tensor | None = None):
+        vars(self).update(vars(view_of(dataset)))  # They are linked and measured already.
+        if ends is None and not hasattr(self, "ends"):
+            ends = (self.successors == torch.arange(len(self.states))) & (self.states[:, -1] == 0)
+            ends[-1] = True
+        if ends is not None:
+            self.ends = nn.Buffer(ends)
 
 
 def linked_rows(flat: dict[str, Any]) -> Linked:
@@ -132,7 +140,7 @@ def episode_ends(dataset: Episodes) -> torch.Tensor:
     return torch.from_numpy(ends).to(dataset.ends.device)
 
 
-def view_of(dataset: Episodes) -> Episodes:
+def view_of(dataset: Data) -> Data:
     """A dataset on the CPU that can be changed by assignment, and shares the rows until then."""
     shared = {id(tensor): tensor for tensor in dataset.buffers()}
     return copy.deepcopy(dataset, shared).cpu()

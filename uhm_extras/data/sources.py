@@ -10,7 +10,7 @@ import uhm
 from uhm import AugmentedDataset, require
 from uhm_extras import chunks
 from uhm_extras.data import fetch, formats
-from uhm_extras.data.linking import Episodes, link, with_ends
+from uhm_extras.data.linking import Episodes, WithEnds, link
 from uhm_extras.settings import AllSettings
 
 
@@ -23,7 +23,7 @@ def read_steps(settings: AllSettings, data: Any, env: Any, time_limit: int | Non
     if isinstance(data, AugmentedDataset):
         problem = "dataset_episodes cannot shorten a Dataset: pass train the arrays themselves"
         require(not settings.dataset_episodes, problem)
-        return with_ends(data)
+        return WithEnds(data)
     data = settings.dataset if data is None else data
     if data is None and settings.shards:
         with fetch.joined_shards(settings) as path:
@@ -49,4 +49,4 @@ def read_ogbench(path: Path, settings: AllSettings, env: Any) -> Episodes:
     if "-regenerated-" in path.name:
         dataset.summary["origin"] = "regenerated"
     with np.load(path) as file:
-        return with_ends(dataset, torch.from_numpy(file["terminals"][: len(dataset.states)] != 0))
+        return WithEnds(dataset, torch.from_numpy(file["terminals"][: len(dataset.states)] != 0))

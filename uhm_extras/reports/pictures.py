@@ -13,7 +13,6 @@ from uhm import Agent, require
 from uhm_extras.data.units import layout_of, vectors
 from uhm_extras.optional import optional
 from uhm_extras.reports.tables import Group, shared_and_own
-from uhm_extras.runs import guest
 from uhm_extras.runs.envs import name_of
 
 
@@ -43,7 +42,7 @@ def rollouts(
             after_step(len(recorded[-1]))
             return self.last
 
-    guest.evaluate(agent, Recorder(env), episodes)
+    uhm.evaluate(agent, Recorder(env), episodes)
     return recorded
 
 

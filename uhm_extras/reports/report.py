@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from uhm import Agent
-from uhm_extras.agents import audit
+from uhm_extras.agents import audit, trust
 from uhm_extras.agents.audit import rms
 from uhm_extras.agents.extended import has_model
 from uhm_extras.data.doubts import residuals
@@ -17,6 +17,7 @@ from uhm_extras.data.linking import Episodes
 from uhm_extras.reports.pictures import new_figure
 
 SAMPLES = 19  # A real value falls inside all but the outer two of these 80% of the time.
+TRUSTED = 0.15  # of the values' span: how far a fine critic's range may reach from its value
 LONGER = "try more --total-steps, or a larger --width"
 
 
@@ -136,12 +137,9 @@ class Report:
 
     def values(self, axes: Any) -> None:
         agent, dataset, gamma = self.agent, self.dataset, self.agent.settings.gamma
-        q = agent.units.reward_scale * agent.critic(self.batch.observation, self.batch.action).mean(
-            0
-        )
-        rewards = dataset.rewards[dataset.rows]
-        ends = dataset.states[dataset.successors[dataset.rows], -1] > 0
-        low, high = map(float, torch.cat([rewards[~ends] / (1 - gamma), rewards[ends]]).aminmax())
+        q = agent.critic(self.batch.observation, self.batch.action).mean(0)
+        q = agent.units.reward_scale * q
+        low, high = trust.feasible_returns(dataset, gamma)
         width = high - low or agent.units.reward_scale
         above = float((q > high + 0.05 * width).float().mean())
         below = float((q < low - 0.05 * width).float().mean())
@@ -149,15 +147,24 @@ class Report:
         errors = audit.bellman_errors(agent, dataset, self.rows)
         steps = 1 / (1 - gamma * float(self.goes_on.float().mean()))
         bias, doubt = float(errors.mean()) * steps, 3 * rms(errors) / len(errors) ** 0.5 * steps
+        found = trust.estimate(agent, dataset)
         figures = f"Q is from {float(q.min()):.3g} to {float(q.max()):.3g}"
         figures += f", returns can be from {low:.3g} to {high:.3g}"
-        figures += f", and one-step errors put its bias at {bias:.2g} ± {doubt:.2g}"
-        if above > 0.01 or not below > 0.01 and bias > 0:
-            is_wrong = above > 0.01 or bias - doubt > 0.25 * width
-            self.add("critic", figures, is_wrong, "it overestimates; try a higher --alpha")
-        else:
-            is_wrong = below > 0.01 or -bias - doubt > 0.25 * width
-            self.add("critic", figures, is_wrong, "it underestimates; try more --total-steps")
+        figures += f", one-step errors put its bias at {bias:.2g} ± {doubt:.2g}, and the policy is"
+        figures += f" worth {found.value:.3g} (from {found.low:.3g} to {found.high:.3g})"
+        excess = found.value - sum(found.walked) / len(found.walked) if found.walked else 0
+        allowed, fault = TRUSTED * found.span, None
+        if above > 0.01 or bias - doubt > 0.25 * width or excess > allowed:
+            fault = "it overestimates; try a higher --alpha"
+        elif below > 0.01 or -bias - doubt > 0.25 * width or -excess > allowed:
+            fault = "it underestimates; try more --total-steps"
+        elif not found.walked:
+            fault = "no model can check it; value this run with --policy"
+        elif max(found.value - found.low, found.high - found.value) > allowed:
+            fault = "it may be far off; try a higher --alpha, or log more of what the policy does"
+        elif any(finding.fault for finding in self.findings):
+            fault = "it may be far off, since the model that checks it has a fault"
+        self.findings.append(Finding("critic", figures, fault))
         axes.hist(q.cpu(), 40)
         axes.axvspan(low, high, color="C2", alpha=0.1)
         axes.set(title="Q, and the feasible returns", xlabel="return")

@@ -20,7 +20,7 @@ import torch
 
 import uhm
 from uhm import Agent, Metrics, Settings, require
-from uhm_extras.runs import guest, requests
+from uhm_extras.runs import requests
 from uhm_extras.runs.stack import Stack, share
 from uhm_extras.runs.training import prepare
 from uhm_extras.settings import all_settings
@@ -48,7 +48,9 @@ class Member:
         self.answers: queue.SimpleQueue = queue.SimpleQueue()
         self.wishes: queue.SimpleQueue = queue.SimpleQueue()
         self.score: Any = fit.keywords["score"]
-        self.fit = partial(fit, score=self.score and self.evaluate, results=self)
+        score = self.score and self.evaluate  # Only the thread that holds uhm.TURN may evaluate.
+        self.fit = partial(fit, score=score, read=partial(fit.keywords["read"], score=score))
+        self.fit.keywords["results"] = self
 
     def start(self) -> None:
         threading.Thread(target=self.run, daemon=True).start()
@@ -104,7 +106,7 @@ def train(members: list[Settings], data: Any = None, **options: Any) -> list[Any
     has_policy = "policy" in options or all_settings(members[0]).policy
     require(not has_policy, "a given policy is valued in a run of its own, and not --together")
     outcomes: list[Any] = []
-    with guest.isolated(members[0]), ExitStack() as cleanup:
+    with uhm.isolated(members[0]), ExitStack() as cleanup:
         team: list[Member] = []
         for args in members:
             try:

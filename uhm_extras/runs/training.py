@@ -12,18 +12,18 @@ import torch
 
 import uhm
 from uhm import Agent, Row, require
-from uhm_extras.agents import audit, given, make_agent
+from uhm_extras.agents import audit, given, make_agent, trust
 from uhm_extras.data import holdout, sources
 from uhm_extras.data.doubts import Doubt
 from uhm_extras.data.linking import Episodes
 from uhm_extras.data.units import make_units
-from uhm_extras.runs import envs, guest, inputs, starts, stored, tracking, workers
+from uhm_extras.runs import envs, inputs, starts, stored, tracking, workers
 from uhm_extras.settings import GIVEN, AllSettings, all_settings, check_source
 
 
 def train(args: uhm.Settings, data: Any = None, **options: Any) -> Agent:
     try:
-        with guest.isolated(all_settings(args)), ExitStack() as cleanup:
+        with uhm.isolated(all_settings(args)), ExitStack() as cleanup:
             fit = prepare(cleanup, args, data, **options)
             fit()
     except RuntimeError as error:
@@ -34,7 +34,7 @@ def train(args: uhm.Settings, data: Any = None, **options: Any) -> Agent:
     agent = fit.args[0]
     if isinstance(agent.actor, given.Given):
         _, log, *_ = stored.read(agent.args.run_dir)["run"]
-        print(audit.value_line(log[-1], fit.args[1]))
+        print(trust.value_line(log[-1], fit.args[1]))
     return agent
 
 
@@ -84,10 +84,13 @@ def prepare(
         agent.asked.run_dir = f"runs/{name}-{os.urandom(4).hex()}"
 
     listeners: list[Callable[[Row], object]] = []
+    if settings.flow_output == "guided":  # Its loss is mostly noise that no fit removes.
+        rows = audit.spread_over(dataset.rows, 500)
+        listeners.append(lambda row: row.update(audit.model_fit(agent, dataset, rows)))
     if held_out is not None:
         listeners.append(lambda row: row.update(audit.held_out_errors(agent, dataset, held_out)))
     if settings.policy:
-        listeners.append(lambda row: row.update(audit.policy_value(agent, dataset)))
+        listeners.append(lambda row: row.update(trust.policy_value(agent, dataset)))
     if callback:
         listeners.append(lambda row: callback(dict(row)))
     if tracker:
@@ -100,7 +103,7 @@ def prepare(
     score = None
     if simulator is not None:
         score = workers.evaluator(simulator, settings.eval_workers, make_env)
-    read = partial(read_run, agent, score, on_row)
+    read = partial(read_run, agent, on_row, score=score)
     return partial(uhm.fit, agent, dataset, name, score=score, callback=on_row, read=read)
 
 
@@ -147,7 +150,7 @@ def built_agent(
     return agent
 
 
-def read_run(agent: Any, score: Any, on_row: Callable[[Row], None], folder: str) -> Row:
+def read_run(agent: Any, on_row: Callable[[Row], None], folder: str, score: Any) -> Row:
     """uhm.stored_run, for a run of any format."""
     version = uhm.stored_run(folder).get("format_version")
     saved = stored.read(folder) if version else {}

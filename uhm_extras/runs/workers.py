@@ -8,12 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-import torch
-
 import uhm
 from uhm import Agent, Row
 from uhm_extras.processes import follow_parent
-from uhm_extras.runs import guest
 
 CHECKED = 2  # episodes that the run plays as well, to see that the workers' environment is its own
 worker: dict[str, Any] = {}  # a worker's own agent and environment
@@ -23,17 +20,16 @@ def evaluator(env: Any, count: int, make_env: Callable[[], Any]) -> Callable[...
     """Workers are forks, which inherit a script's set-up. Only on Linux are those safe."""
     if count and sys.platform == "linux":
         return functools.partial(evaluate, env=env, count=count, make_env=make_env)
-    return functools.partial(guest.evaluate, env=env)
+    return functools.partial(uhm.evaluate, env=env)
 
 
 def start(agent: Agent, make_env: Callable[[], Any]) -> None:
     follow_parent()
-    torch.set_num_threads(1)
     worker.update(agent=agent, make_env=functools.cache(make_env))
 
 
 def play(episode: int) -> Row:
-    return guest.play(worker["agent"], worker["make_env"](), episode)
+    return uhm.play(worker["agent"], worker["make_env"](), episode)
 
 
 def evaluate(agent: Agent, env: Any, episodes: int, count: int, make_env: Callable[[], Any]) -> Row:
@@ -44,7 +40,7 @@ def evaluate(agent: Agent, env: Any, episodes: int, count: int, make_env: Callab
     try:
         # In reverse, so that an environment whose episodes depend on earlier ones shows it.
         results = pool.map(play, reversed(range(episodes)))
-        own = [guest.play(agent, env, episode) for episode in range(min(CHECKED, episodes))]
+        own = [uhm.play(agent, env, episode) for episode in range(min(CHECKED, episodes))]
         with contextlib.suppress(Exception):  # The run's own episodes will show a real fault.
             theirs = list(results)[::-1]
     finally:
@@ -52,5 +48,5 @@ def evaluate(agent: Agent, env: Any, episodes: int, count: int, make_env: Callab
             process.kill()
         pool.shutdown(cancel_futures=True)
     if theirs[:CHECKED] != own:
-        theirs = own + [guest.play(agent, env, episode) for episode in range(len(own), episodes)]
+        theirs = own + [uhm.play(agent, env, episode) for episode in range(len(own), episodes)]
     return uhm.means(theirs) | {"episodes": episodes}

@@ -1,0 +1,31 @@
+"""`--cliffs`: a future has ended if it passes a side of the data beyond which only endings lie.
+
+A log may hold one fall to the left among hundreds to the right: too few to learn from, but enough
+to show where the edge is. Clipped back inside, such a future would stand on the edge for ever.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+
+class Cliffs(nn.Module):
+    def __init__(self, size: int):
+        super().__init__()
+        # How far living states have reached on each side, and how far terminal ones.
+        self.living = nn.Buffer(torch.zeros(2 * size))
+        self.ended = nn.Buffer(torch.zeros(2 * size))
+
+    def observe(self, observation: Tensor, is_terminal: Tensor) -> None:
+        for reach, others in (self.living, is_terminal), (self.ended, ~is_terminal):
+            farthest = sides(observation).masked_fill(others[:, None], -math.inf).amax(0)
+            reach.copy_(reach.maximum(farthest))
+
+    def forward(self, observation: Tensor) -> Tensor:
+        """Which rows are over the edge."""
+        return ((sides(observation) > self.living) & (self.ended > self.living)).any(-1)
+
+
+def sides(observation: Tensor) -> Tensor:
+    return torch.cat([observation, -observation], -1)
