@@ -927,7 +927,9 @@ class Scaler(Module):
 
     def read(self, values: Any) -> Tensor:
         # A user's row or rows, checked, in standard units.
-        with refusing(f"each row must be {len(self.scale)} finite numbers, unlike {values!r:.60}"):
+        with refusing(
+            f"each row must be {len(self.scale)} finite numbers, unlike this {type(values)}"
+        ):
             rows = tensor(np.array(values, "float32"))
             require(rows.shape[-1] == len(self.scale) and rows.isfinite().all())
         return self(rows.to(self.scale))

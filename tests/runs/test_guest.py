@@ -151,5 +151,5 @@ def test_a_file_that_another_program_is_writing_is_called_locked():
 def test_everyday_slips_get_their_true_cause():
     with pytest.raises(InputError, match=r"hopper-medium` doesn't exist\. Name an installed"):
         uhm.train(Args("hopper-medium-v2", **RUN), episodes())
-    with pytest.raises(InputError, match=r"3 finite numbers, unlike \(array.*, \{\}\)"):
+    with pytest.raises(InputError, match=r"3 finite numbers, unlike this <class 'tuple'>"):
         uhm.train(Args(**RUN), episodes()).act(Lottery().reset())

@@ -24,7 +24,10 @@ class Cliffs(nn.Module):
 
     def forward(self, observation: Tensor) -> Tensor:
         """Which rows are over the edge."""
-        return ((sides(observation) > self.living) & (self.ended > self.living)).any(-1)
+        edge = (
+            self.living + self.ended
+        ) / 2  # Blur must not end a future at the last living state.
+        return ((sides(observation) > edge) & (self.ended > self.living)).any(-1)
 
 
 def sides(observation: Tensor) -> Tensor:

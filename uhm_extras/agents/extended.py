@@ -24,6 +24,7 @@ from uhm_extras.agents.walkers import Walked, Walkers
 from uhm_extras.data.units import Forgiving, holds_an_action, layout_of, vectors
 from uhm_extras.settings import AllSettings, all_settings
 
+BLOCK = 2048  # rows that are answered at once, so that their activations stay in the cache
 SOURCES = [Path(__file__).parents[1] / "chunks.py", *sorted(Path(__file__).parent.glob("*.py"))]
 
 
@@ -199,7 +200,8 @@ class Extended(Agent):
     @torch.no_grad()
     def plan(self, observations: Any) -> np.ndarray:
         observation = self.observations.read(vectors(observations, self.units))
-        actions = self.actor.act(torch.atleast_2d(observation), self.critic)  # Actors expect rows.
+        blocks = torch.atleast_2d(observation).split(BLOCK)
+        actions = torch.cat([self.actor.act(block, self.critic) for block in blocks])
         shape = *observation.shape[:-1], self.layout.chunk, actions.shape[-1] // self.layout.chunk
         return self.actions.write(actions).reshape(shape)
 
@@ -208,6 +210,13 @@ class Extended(Agent):
             problem = "act gives only the first action of a chunk, which scores worse"
             warnings.warn(f"{problem}: use `for action in agent.plan(observation)`", stacklevel=2)
         return self.plan(observations)[..., 0, :]
+
+    @torch.no_grad()
+    def value(self, observations: Any, actions: Any) -> np.ndarray:
+        observation, action = self.read(observations, actions)
+        blocks = (torch.atleast_2d(x).split(BLOCK) for x in (observation, action))
+        q = torch.cat([self.critic(*block).mean(0) for block in zip(*blocks, strict=True)])
+        return self.rewards.write(q.reshape(observation.shape[:-1]))
 
     def predict(self, observations: Any, actions: Any, n: Any) -> tuple:
         require(self.algo == "uhm", f"predict needs a horizon model, and {self.algo} trains none")

@@ -31,8 +31,8 @@ class GuidedFlow(ChanceFlow):
         """The mean and the spread of the move, in strides."""
         phases, n = state[..., :-1] @ self.frequencies, n[..., None]
         output = self.guide(state, action, n.log(), phases.sin() / 2, phases.cos() / 2)
-        pace, log_spread = output.chunk(2, -1)
-        return n * pace, (log_spread - 1).clamp(-6, 3).exp()
+        pace, log_spread = output.chunk(2, -1)  # A way grows as n, and a swing not at all.
+        return n.sqrt() * pace, (log_spread - 1).clamp(-6, 3).exp()
 
     def move(self, x: Tensor, *given: Tensor) -> Tensor:
         mean, spread = self.moments(*given)
