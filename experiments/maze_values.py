@@ -2,7 +2,7 @@
 
 python experiments/maze_values.py [--out maze.png]    the picture, in about two minutes
 python experiments/maze_values.py --tune              each algorithm's error at each EMA rate
-python experiments/maze_values.py --ablations         the paper's ablations and Adam, on three seeds
+python experiments/maze_values.py --ablations         without each device of the paper's or ours
 """
 
 import argparse
@@ -35,15 +35,15 @@ WALLS = np.array([[cell == "#" for cell in row] for row in PLAN])
 CELLS = np.argwhere(~WALLS)
 GOAL, STEP, GAMMA, UPDATES = (5, 5), 0.25, 0.98, 1200
 RATES = {"uhm": 0.05, "td": 0.2, "dtd": 0.2, "mbtd": 0.05, "ghm": 0.05}  # the best of --tune
-SMALL: dict[str, Any] = {"gamma": GAMMA, "width": 64, "flow_steps": 2, "total_steps": UPDATES}
-SOAP: dict[str, Any] = {"optimizer": "soap", "learning_rate": 1e-2, "decay_fraction": 0.3}
-ADAM = {"optimizer": "adam", "learning_rate": 1e-2}
+SMALL: dict[str, Any] = {"gamma": GAMMA, "width": 64, "total_steps": UPDATES}
 ABLATIONS: dict[str, dict[str, Any]] = {
     "none": {},
     "no schedule": {"schedule_fraction": 0},
     "no terminal flag": {"terminal_flag": False},
     "no cap on n": {"tail_mass": 1e-8},
-    "Adam": ADAM,
+    "Adam": {"optimizer": "adam"},
+    "no guide": {"flow_output": "chances"},
+    "no walkers": {"walkers": 0},
 }
 
 
@@ -105,7 +105,7 @@ def true_values(policy: Any, s: np.ndarray) -> np.ndarray:
 def learn(seed: int, s: np.ndarray, **settings: Any) -> tuple[uhm.Agent, list[float]]:
     """An agent, and the RMS error of its values at s after each hundred updates."""
     dataset, policy = random_walks(seed), shortest_way(waypoints())
-    settings = SMALL | SOAP | {"ema_rate": RATES[settings["algo"]]} | settings
+    settings = SMALL | {"ema_rate": RATES[settings["algo"]]} | settings
     args = uhm.Args(policy=GIVEN, beta=0, device="cpu", **settings)
     torch.manual_seed(seed)
     agent, truth, errors = make_agent(args, dataset.units), true_values(policy, s), []
@@ -168,8 +168,8 @@ def main() -> None:
     options, s = parser.parse_args(), places(3000, np.random.default_rng(0))
     if options.tune:  # on a seed that is never reported
         for algo in RATES:
-            errors = [learn(9, s, algo=algo, ema_rate=rate)[1][-1] for rate in (0.05, 0.2, 1.0)]
-            print(f"{algo}, at the rates 0.05, 0.2 and 1: {np.round(errors, 1)}", flush=True)
+            errors = [learn(9, s, algo=algo, ema_rate=rate)[1][-1] for rate in (0.03, 0.1, 0.3)]
+            print(f"{algo}, at the rates 0.03, 0.1 and 0.3: {np.round(errors, 1)}", flush=True)
     elif options.ablations:
         for name, change in ABLATIONS.items():
             runs = [learn(seed, s, algo="uhm", **change) for seed in range(3)]

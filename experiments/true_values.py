@@ -20,7 +20,7 @@ from uhm_extras.agents import make_agent
 from uhm_extras.runs import requests
 from uhm_extras.runs.stack import Stack
 
-SIZE = ["--total-steps", "4000", "--width", "64"]
+SIZE = ["--total-steps", "2000", "--width", "64"]
 
 
 def measure(agent: uhm.Agent, field: Field, log: dict[str, np.ndarray]) -> dict[str, float]:
@@ -30,18 +30,12 @@ def measure(agent: uhm.Agent, field: Field, log: dict[str, np.ndarray]) -> dict[
     earned = field.values(agent.act, s, agent.act(s))
     width = max(best.max(), field.goal) - min(true.min(), field.pit)
     low, high = field.feasible_returns()
-    rng = np.random.default_rng(0)
-
-    def mixed(s: np.ndarray) -> np.ndarray:
-        """What the model follows: with the chance β, the log's random action."""
-        is_logged = rng.random((len(s), 1)) < agent.args.beta
-        return np.where(is_logged, rng.uniform(-1, 1, s.shape), agent.act(s))
 
     edge, push = np.full((4000, 2), -0.32), np.ones((4000, 2))
-    real = field.ending_chances(mixed, edge, push, agent.final_k_max)
+    real = field.ending_chances(agent.act, edge, push, agent.final_k_max)
     chances = [agent.predict(edge, push, n + 1)[1].mean() for n in range(len(real))]
     ring = np.exp(1j * np.linspace(0, 2 * np.pi, 4000)).view(float).reshape(-1, 2)
-    around = field.ending_chances(mixed, 0.42 * ring, -ring, agent.final_k_max)
+    around = field.ending_chances(agent.act, 0.42 * ring, -ring, agent.final_k_max)
     guesses = [agent.predict(0.42 * ring, -ring, n + 1)[1].mean() for n in range(len(around))]
     return {
         "return": earned.mean(),

@@ -12,6 +12,7 @@ from experiments.bodies import BODIES
 from helpers import TINY, Stub, episodes, make_agent, read_log, slow, standard_batch
 from uhm import Args, Dataset
 from uhm_extras.agents import given, trust
+from uhm_extras.agents.caution import cautious
 from uhm_extras.agents.cliffs import Cliffs
 from uhm_extras.reports.report import Report
 
@@ -22,6 +23,13 @@ def test_only_a_side_that_endings_have_passed_is_a_cliff():
     cliffs.observe(states, torch.tensor([False, False, True, True]))
     futures = torch.tensor([[1.11, 0], [1.09, 0], [-5, 0], [0, 5], [0, -5]])
     assert cliffs(futures).tolist() == [True, False, False, False, False]
+
+
+def test_caution_lowers_only_living_futures_that_are_lonelier_than_the_real_states():
+    real = torch.arange(0, 9, 0.9)[:, None]  # Each has a neighbour at 0.9, so the limit is 1.
+    futures = torch.tensor([[4.0, 0], [-1, 0], [-2, 0], [-9, 0], [-9, uhm.FLAG], [4, 0]])
+    q = cautious(torch.tensor([10.0, 10, 10, 10, 10, 2]), futures, real)
+    assert q.tolist() == pytest.approx([10, 10, 6, 2, 10, 2], abs=1e-3)
 
 
 def conveyor(rows=3000):

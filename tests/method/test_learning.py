@@ -66,12 +66,12 @@ def test_model_learns_a_linear_gaussian_system(beta):
 
 
 @slow
-def test_with_soap_a_jump_goes_where_the_policy_goes_and_keeps_out_of_walls():
-    """Adam fails this: docs/results.md has its figures."""
+def test_by_default_a_jump_goes_where_the_policy_goes_and_keeps_out_of_walls():
+    """Without the guide, or with Adam, it falls short: docs/results.md has the figures."""
     s = maze_values.places(3000, np.random.default_rng(0))
     agent, errors = maze_values.learn(3, s, algo="uhm")
     reach, in_walls = maze_values.jumps(agent, s)
-    assert 0.7 < reach < 1.1 and in_walls < 0.07 and errors[-1] < 5
+    assert 0.9 < reach < 1.1 and in_walls < 0.03 and errors[-1] < 3
 
 
 @pytest.fixture(scope="module")
@@ -123,8 +123,7 @@ def test_default_settings_give_true_values_and_a_good_policy(name):
     log = worlds.FIELDS[name].log(seed=0)
     agent = uhm.train(requests.parse([*true_values.SIZE, "--device", "cpu"]), log)
     figures = true_values.measure(agent, worlds.FIELDS[name], log)
-    # By chance endings, β's random steps cost the most, and the critic's fixed point has them.
-    assert figures["Q's error"] <= (0.2 if name == "hazard" else 0.15), figures
+    assert figures["Q's error"] <= 0.08, figures
     assert figures["regret"] <= 0.2, figures
     assert figures["past feasible"] <= 0.05 and figures["round the pit"] <= 0.1, figures
 

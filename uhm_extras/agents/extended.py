@@ -14,6 +14,7 @@ from torch import Tensor, nn
 import uhm
 from uhm import BIT, FLAG, Actor, Agent, Batch, Metrics, Noise, Pair, Row, Settings, Units, require
 from uhm_extras.agents import joints, landmarks, walls, waves
+from uhm_extras.agents.caution import cautious
 from uhm_extras.agents.chances import ChanceFlow
 from uhm_extras.agents.cliffs import Cliffs
 from uhm_extras.agents.features import with_features
@@ -173,6 +174,8 @@ class Extended(Agent):
         if self.has_payoffs:  # An ending is a state that pays for ever.
             payoff = self.flow.payoff(x1, self.seen) / max(settings.gamma, 1e-9)
             reward, q = reward + (1 - settings.gamma) * payoff, q + payoff
+        if settings.caution and not (settings.policy or self.futures_are_logged):
+            q = cautious(q, x1, batch.next_observation)
         if excess is not None:
             q = q - walls.STRAYING_COST * self.units.reward_size * excess / self.move
         return reward, q

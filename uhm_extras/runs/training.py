@@ -57,6 +57,8 @@ def prepare(
         require(name in ("actor", "measure"), f"train has no option '{name}'")
         require(isinstance(part, type), f"the {name} must be a class, not {part!r}")
     settings = all_settings(args)
+    if isinstance(data, str | os.PathLike):  # The run records it, so that a report can find it.
+        settings.dataset, data = os.fspath(data), None
     if policy is not None:
         require(settings.policy in (None, GIVEN), "give --policy or policy=, not both")
         settings.policy = GIVEN
