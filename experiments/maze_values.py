@@ -7,6 +7,7 @@ python experiments/maze_values.py --ablations         without each device of the
 
 import argparse
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,13 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "Adam": {"optimizer": "adam"},
     "no guide": {"flow_output": "chances"},
     "no walkers": {"walkers": 0},
+    "half the updates": {"total_steps": UPDATES // 2},
+    "Adam at 1e-3, no guide, no walkers": {
+        "optimizer": "adam",
+        "learning_rate": 1e-3,
+        "flow_output": "chances",
+        "walkers": 0,
+    },
 }
 
 
@@ -165,6 +173,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the picture")
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--ablations", action="store_true")
+    torch.set_num_threads(1)
     options, s = parser.parse_args(), places(3000, np.random.default_rng(0))
     if options.tune:  # on a seed that is never reported
         for algo in RATES:
@@ -172,7 +181,9 @@ def main() -> None:
             print(f"{algo}, at the rates 0.03, 0.1 and 0.3: {np.round(errors, 1)}", flush=True)
     elif options.ablations:
         for name, change in ABLATIONS.items():
-            runs = [learn(seed, s, algo="uhm", **change) for seed in range(3)]
+            start = time.process_time()
+            runs = [learn(seed, s, algo="uhm", **change) for seed in (0, 1)]
+            name += f", {(time.process_time() - start) / 2:.0f} s"
             errors = [errors[-1] for _, errors in runs]
             reach, in_walls = np.round(100 * np.array([jumps(agent, s) for agent, _ in runs]).T)
             print(

@@ -1,5 +1,6 @@
 """The examples in the README and docs/ run as they are printed, and learn."""
 
+import re
 import sys
 import types
 
@@ -118,7 +119,7 @@ def test_the_online_loop_improves_on_its_offline_start():
 
 
 def test_the_examples_without_a_simulator_value_a_policy_and_plan():
-    valuing, planning = documented_code("docs/no-simulator.md")
+    _, valuing, planning = documented_code("docs/no-simulator.md")
     arrays = line_log(reward=lambda position: position)
     exec(valuing, names := {"uhm": uhm, "np": np, "args": uhm.Args(**LINE), "arrays": arrays})
     agent = names["agent"]  # Its policy keeps 0.8 of the position at each step.
@@ -126,3 +127,13 @@ def test_the_examples_without_a_simulator_value_a_policy_and_plan():
     np.testing.assert_allclose(agent.value(STARTS, -STARTS), truth, atol=0.2)
     exec(planning, names)
     assert names["best_action"](agent, [0.0], np.array([[-1.0], [1.0], [0.0]])) == 1
+
+
+def test_the_example_that_ranks_policies_prints_a_ranked_table(capsys):
+    """Briefly: tests/agents/test_trust.py checks such a value at full length."""
+    code = documented_code("docs/no-simulator.md")[0]
+    exec(code.replace("steps=2000", "steps=10").replace(".log()", ".log(rows=2000)"), {})
+    lines = capsys.readouterr().out.splitlines()[-3:]
+    rows = [[int(x) for x in re.findall(r"-?\d+", line.split(":")[1])] for line in lines]
+    assert all(low <= value <= high for value, low, high in rows)
+    assert [row[0] for row in rows] == sorted((row[0] for row in rows), reverse=True)

@@ -54,6 +54,23 @@ def test_good_and_bad_policies_are_valued_truly_beside_a_pit(care):
     s, a = log["observations"][::300], log["actions"][::300]
     assert np.sqrt(np.mean((agent.value(s, a) - field.values(policy, s, a)) ** 2)) <= 0.1
 
+    # A second world for the jumps: their mean against that of true futures that go on.
+    rng = np.random.default_rng(0)
+    starts = field.starts(100, rng).repeat(200, 0)
+    truth, has_ended = starts, np.zeros(len(starts), bool)
+    for _ in range(7):
+        truth, _, ends = field.move(truth, policy(truth), rng)
+        has_ended |= ends
+    jumped, seems_ended = agent.predict(starts, policy(starts), 7)
+    lasts = has_ended.reshape(100, -1).mean(1) < 0.5
+    ways = [
+        np.ma.array(x - starts, mask=np.c_[ended, ended]).reshape(100, -1, 2).mean(1)[lasts]
+        for x, ended in [(jumped, seems_ended), (truth, has_ended)]
+    ]
+    miss = np.sqrt(np.sum((ways[0] - ways[1]) ** 2) / np.sum(ways[1] ** 2))
+    print(f"jumps miss by {miss:.1%} of their length")
+    assert miss < 0.15
+
 
 @pytest.mark.parametrize("algo", ALGOS)
 def test_the_policy_gets_raw_float32_and_is_followed_alone(algo):
@@ -235,11 +252,20 @@ def test_the_report_names_each_planted_fault_and_no_other(monkeypatch, capsys):
         findings = Report(planted, dataset, dataset.rows, Path("planted.png")).findings
         return {finding.name: finding.fault for finding in findings if finding.fault}
 
-    model = faults("ema.flow.net.head.bias", 2)
-    assert "not learned the moves" in model["model"] and not model.keys() & {"critic", "policy"}
+    model = faults("ema.flow.guide.head.bias", torch.tensor([2, 0, 0, 0]))
+    assert "not learned the moves" in model["model"] and "policy" not in model
     assert faults("critic.mean", 5) == {"critic": "it overestimates; try a higher --alpha"}
+    assert faults("critic.mean", -5) == {"critic": "it underestimates; try more --total-steps"}
+    assert "too narrow" in faults("ema.flow.guide.head.bias", torch.tensor([0, 0, -2, 0]))["spread"]
+    assert "too wide" in faults("ema.flow.guide.head.bias", torch.tensor([0, 0, 1.5, 0]))["spread"]
+    astray = torch.zeros_like(agent.flow.guide.layers[0][0].weight)
+    astray[:, 3] = 3  # the weights of log n, which a single step does not use
+    jumps = faults("ema.flow.guide.layers.0.0.weight", astray)
+    assert "disagree" in jumps["jumps"] and "model" not in jumps
     assert "left the data" in faults("actor.head.bias", 5)["policy"]
-    assert faults("ema.flow.head.head.bias", torch.tensor([1, 0, 0])).keys() == {"endings"}
-    assert faults("reward.head.bias", 1).keys() == {"reward"}
+    # The critic is checked by the model, so a fault there leaves it in doubt too.
+    endings = faults("ema.flow.head.head.bias", torch.tensor([1, 0, 0]))
+    assert endings.keys() == {"endings", "critic"}
+    assert faults("reward.head.bias", 1).keys() == {"reward", "critic"}
     dataset = Dataset(arrays)
     assert audit.held_out_errors(agent, dataset, dataset.rows)["holdout_model_error"] < 0.4

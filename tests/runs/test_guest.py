@@ -49,6 +49,7 @@ def test_a_run_leaves_every_global_as_it_was_and_depends_on_none():
     random.seed(1), np.random.seed(1), torch.manual_seed(1)
     torch.set_default_dtype(torch.float64)
     torch.set_float32_matmul_precision("high")
+    torch.set_num_threads(3)
     try:
         with torch.no_grad():
             before = globals_now()
@@ -57,7 +58,31 @@ def test_a_run_leaves_every_global_as_it_was_and_depends_on_none():
     finally:
         torch.set_default_dtype(torch.float32)
         torch.set_float32_matmul_precision("highest")
+        torch.set_num_threads(1)
     assert same_weights(other, usual) and read_log("other") == read_log("usual")
+
+
+def test_a_run_uses_its_own_number_of_threads():
+    counts = []
+    for threads in None, 2:
+        args = Args(**RUN, threads=threads, run_dir=f"run{threads}")
+        uhm.train(args, episodes(), callback=lambda _: counts.append(torch.get_num_threads()))
+    assert counts == [1, 2] and torch.get_num_threads() == 1
+
+
+def test_evaluate_gives_one_score_and_leaves_every_global_as_it_was():
+    agent, scores = uhm.train(Args(**RUN), episodes()), []
+    for seed in 0, 1:
+        random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
+        before = globals_now()
+        scores.append(uhm.evaluate(agent, gymnasium.wrappers.TimeLimit(Lottery(), 2), 2))
+        assert globals_now() == before
+    assert scores[0] == scores[1]
+
+
+def test_a_path_given_as_data_is_recorded_as_the_flag_would_be():
+    np.savez("data.npz", **episodes())
+    assert uhm.train(Args(**RUN), Path("data.npz")).args.dataset == "data.npz"
 
 
 def test_evaluation_changes_no_training_whichever_generator_the_environment_draws_from():

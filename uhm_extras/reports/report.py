@@ -31,6 +31,13 @@ class Finding:
         return f"{self.name:8}{self.figures}: {self.fault or 'fine'}"
 
 
+def living_mean(samples: Tensor) -> Tensor:
+    """Of the samples that go on, or NaN where most end: a terminal state has no place to compare."""
+    goes_on = samples[..., -1:] == 0
+    mean = (samples[..., :-1] * goes_on).sum(0) / goes_on.sum(0)
+    return mean.where(2 * goes_on.sum(0) > len(samples), torch.nan)
+
+
 class Report:
     """Each method draws one panel, and adds its findings."""
 
@@ -79,12 +86,12 @@ class Report:
             chosen = agent.actor.act(walk[:, :-1], agent.critic)
             step = audit.futures(agent, walk[:, :-1], chosen, 1, 1)[0]
             walk = torch.where(walk[:, -1:] > 0, walk, step)
-            walks = walk.unflatten(0, (SAMPLES, -1))
-            lasts = (walks[..., -1] == 0).all(0)  # A terminal state has no place worth comparing.
+            steps = living_mean(walk.unflatten(0, (SAMPLES, -1)))
+            jump = living_mean(audit.futures(agent, here, action, n, SAMPLES))
+            lasts = (steps + jump).isfinite().all(1)
             if lasts.sum() < 10:
                 break
-            jump, steps = audit.futures(agent, here, action, n, SAMPLES).mean(0), walks.mean(0)
-            errors.append((rms((jump - steps)[lasts, :-1]), rms((steps[:, :-1] - here)[lasts])))
+            errors.append((rms((jump - steps)[lasts]), rms((steps - here)[lasts])))
         if len(errors) > 1:
             ratio = errors[-1][0] / (errors[-1][1] + 1e-9)
             figures = f"at n = {len(errors)}, against the model's own single steps, {ratio:.2f}"
