@@ -75,7 +75,7 @@ def theirs(race: Race, dataset: Episodes, seed: int, penalty: float | None) -> R
     d3rlpy, args = optional("d3rlpy"), uhm.Args(**race.settings, seed=seed, device="cpu")
     units = make_agent(args, dataset.units)
     rows = dataset.rows[dataset.successors[dataset.rows] != dataset.rows].sort().values
-    batch = units.standardise(dataset.batch(rows))
+    batch = uhm.Agent.standardise(units, dataset.batch(rows))
     is_last = dataset.successors[rows] != rows.roll(-1)
     columns = batch.observation, batch.action, batch.reward, batch.terminal
     arrays = [x.float().numpy() for x in (*columns, is_last & ~batch.terminal)]

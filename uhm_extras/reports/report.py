@@ -109,7 +109,7 @@ class Report:
             return
         covered = float(((ranks >= 2) & (ranks <= SAMPLES - 2)).float().mean())
         figures = f"the model's 80% range holds {covered:.0%} of real next states"
-        is_wrong = not 0.6 < covered < 0.95 and self.error > 0.25  # else too small to matter
+        is_wrong = not 0.6 < covered < 0.95 and self.error > 0.1  # else too small to matter
         fault = f"it is too {'narrow' if covered < 0.8 else 'wide'}; try more --flow-steps"
         self.add("spread", figures, is_wrong, fault)
         axes.hist(ranks.cpu(), np.arange(SAMPLES + 2) - 0.5, density=True)
