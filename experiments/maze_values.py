@@ -170,7 +170,7 @@ def picture(path: Path, s: np.ndarray, seed: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Five algorithms value one policy in a maze.")
     parser.add_argument("--out", type=Path, default=Path("maze.png"))
-    parser.add_argument("--seed", type=int, default=0, help="of the picture")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--ablations", action="store_true")
     torch.set_num_threads(1)
@@ -182,13 +182,10 @@ def main() -> None:
     elif options.ablations:
         for name, change in ABLATIONS.items():
             start = time.process_time()
-            runs = [learn(seed, s, algo="uhm", **change) for seed in (0, 1)]
-            name += f", {(time.process_time() - start) / 2:.0f} s"
-            errors = [errors[-1] for _, errors in runs]
-            reach, in_walls = np.round(100 * np.array([jumps(agent, s) for agent, _ in runs]).T)
-            print(
-                f"{name}: error {np.round(errors, 1)}, reach {reach}, walls {in_walls}", flush=True
-            )
+            agent, errors = learn(options.seed, s, algo="uhm", **change)
+            seconds, (reach, in_walls) = time.process_time() - start, jumps(agent, s)
+            figures = f"error {errors[-1]:.1f}, reach {reach:.0%}, in walls {in_walls:.0%}"
+            print(f"{name}: {figures}, {seconds:.0f} s", flush=True)
     else:
         picture(options.out, s, options.seed)
 

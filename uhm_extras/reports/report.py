@@ -32,7 +32,7 @@ class Finding:
 
 
 def living_mean(samples: Tensor) -> Tensor:
-    """Of the samples that go on, or NaN where most end: a terminal state has no place to compare."""
+    """Of the samples that go on, or NaN where most end: an ending has no place to compare."""
     goes_on = samples[..., -1:] == 0
     mean = (samples[..., :-1] * goes_on).sum(0) / goes_on.sum(0)
     return mean.where(2 * goes_on.sum(0) > len(samples), torch.nan)
