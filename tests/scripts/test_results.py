@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import uhm
-from experiments import claim, publish
+from experiments import body_values, claim, publish
 from uhm_extras.reports import tables
 from uhm_extras.settings import all_settings
 
@@ -159,3 +159,8 @@ def test_committed_agents_of_the_hard_tasks_load_and_beat_standing_still(env_id,
     env.reset(seed=0)
     standing_still = env.step(np.zeros(5))[1] * env.spec.max_episode_steps
     assert uhm.evaluate(agent, env, 12)["return"] > 0.85 * standing_still
+
+
+def test_the_table_of_bodies_matches_the_committed_estimates():
+    page = (publish.ROOT / "docs" / "no-simulator.md").read_text(encoding="utf-8")
+    assert body_values.table(body_values.RESULTS) in page

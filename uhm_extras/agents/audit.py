@@ -50,7 +50,7 @@ def has_horizon_model(agent: Agent) -> bool:
 
 
 def step_reward(agent: Agent, observation: Tensor, action: Tensor) -> Tensor:
-    if isinstance(agent, Extended) and agent.has_payoffs:
+    if isinstance(agent, Extended):
         return agent.step_reward(observation, action)
     return agent.reward(observation, action)[:, 0]
 

@@ -181,8 +181,9 @@ class Extended(Agent):
         return reward, q
 
     def step_reward(self, observation: Tensor, action: Tensor) -> Tensor:
-        """The reward net's, less what an ending pays."""
-        return self.reward(observation, action)[..., 0].clamp(*self.seen[:, -2])
+        """The reward net's, less any payoff that an ending's flag holds."""
+        reward = self.reward(observation, action)[..., 0]
+        return reward.clamp(*self.seen[:, -2]) if self.has_payoffs else reward
 
     def frozen_q(self, batch: Batch, action: Tensor) -> Tensor:
         q = super().frozen_q(batch, action)
