@@ -219,7 +219,8 @@ def test_chunks_and_heads_resume_capture_and_never_wait(algo, capsys):
 def test_chunks_and_heads_compile_as_one_graph(algo, capsys, monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     dataset = chunks.chunked(Dataset(episodes()), 2, 0.99)
-    runs = [run_for(dataset, 3, compile, algo=algo, chunk=2, heads=3) for compile in (True, False)]
+    settings = {"algo": algo, "chunk": 2, "heads": 3, "optimizer": "adam", "learning_rate": 1e-3}
+    runs = [run_for(dataset, 3, compile, **settings) for compile in (True, False)]
     assert "warning: training without" not in capsys.readouterr().err
     torch.testing.assert_close(runs[0][0].state_dict(), runs[1][0].state_dict(), atol=1e-4, rtol=0)
 

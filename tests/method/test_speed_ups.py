@@ -123,10 +123,9 @@ def test_compiled_equals_eager_and_never_recompiles(algo, capsys, monkeypatch):
         monkeypatch.setattr(
             torch, "compile", lambda *args, **kwargs: compile(*args, **kwargs, backend="eager")
         )
-    dataset, settings = (
-        Dataset(episodes()),
-        {"depth": 1} if algo == "uhm" else {},
-    )
+    # SOAP's first moments lack rank, so rounding picks their basis, and the two would part.
+    dataset, settings = Dataset(episodes()), {"optimizer": "adam", "learning_rate": 1e-3}
+    settings |= {"depth": 1} if algo == "uhm" else {}
     with torch._dynamo.config.patch(error_on_recompile=True):
         compiled, metrics = run_for(dataset, 6, compile=True, algo=algo, **settings)
     assert "warning: training without" not in capsys.readouterr().err

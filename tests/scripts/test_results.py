@@ -97,7 +97,10 @@ def test_a_tie_in_a_maze_goes_to_the_agent_that_ends_nearest_to_the_goal(monkeyp
 
     def pushing(name):
         push = np.array([[0.0, name == "down"]])
-        return SimpleNamespace(args=SimpleNamespace(seed=0), step=0, plan=lambda _: push)
+        args = uhm.Args(maze["env_id"])
+        return SimpleNamespace(
+            args=args, step=0, plan=lambda _: push, value=lambda *_: np.zeros(())
+        )
 
     monkeypatch.setattr(uhm, "load", pushing)
     # From (1, 1) the goal (6, 6) is 10 cells away, and a wall stops the push after one.
