@@ -211,7 +211,7 @@ def test_chunks_and_heads_resume_capture_and_never_wait(algo, capsys):
     agent = make_agent(dataset, **settings)
     agent.update(dataset.sample(agent))
     with SyncDetector():
-        agent.update(dataset.sample(agent))
+        agent.update(dataset.sample(agent), agent.losses)  # as the trainer calls it
 
 
 @slow

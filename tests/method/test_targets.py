@@ -117,15 +117,14 @@ def test_mean_target_is_the_exact_backup(world, algo, beta):
     layout, world = world
     gamma, progress, lam = 0.9, 0.5, 2 / 3  # 1 / (1 - λ) is halfway from 1 to 5.
     settings = UNAIDED | {
+        "beta": beta,
         "flow_steps": 1,
         "flow_output": "velocity",
         "policy_noise": 0,
         "width": 1,
         "depth": 1,
     }
-    agent = make_agent(
-        world.dataset, algo=algo, gamma=gamma, lambda_final=0.8, beta=beta, **settings
-    )
+    agent = make_agent(world.dataset, algo=algo, gamma=gamma, lambda_final=0.8, **settings)
     world.stand_in(agent, lam)
     rows = world.dataset.rows
     batch = standard_batch(agent, world.dataset)
