@@ -91,7 +91,7 @@ def test_a_failed_job_stops_no_other_and_only_it_is_tried_again(capsys):
     assert [run.config["algo"] for run in tables.read_runs(Path("runs"))[0]] == ["td"]
     for change, listed in [
         ([], 1),
-        (["--beta", "0"], 2),
+        (["--beta", "0.5"], 2),
         (["--dataset", "other.npz"], 2),
     ]:  # These are not done.
         sweep.main(["--dry-run", *grid, "--total-steps", "2", *change])

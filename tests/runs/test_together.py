@@ -69,8 +69,9 @@ def test_a_member_equals_a_lone_agent_with_the_same_weights_and_noise(settings):
     members, losses = stacked_run(**settings)
     alone, datasets = team(**settings)
     for step in range(8):
-        batches = [dataset.sample(agent) for agent, dataset in zip(alone, datasets, strict=True)]
-        metrics = [x.update(batch, x.losses) for x, batch in zip(alone, batches, strict=True)]
+        # In the stack's order of draws: each batch with its walkers' noise, then the updates'.
+        batches = [x.prepare(dataset.sample(x)) for x, dataset in zip(alone, datasets, strict=True)]
+        metrics = [uhm.UHM.update(x, batch) for x, batch in zip(alone, batches, strict=True)]
         assert losses[step] == pytest.approx(
             [row["critic_loss"].item() for row in metrics], rel=1e-4
         )
