@@ -24,9 +24,8 @@ class Cliffs(nn.Module):
 
     def forward(self, observation: Tensor) -> Tensor:
         """Which rows are over the edge."""
-        edge = (
-            self.living + self.ended
-        ) / 2  # Blur must not end a future at the last living state.
+        # Halfway out, so that blur does not end a future at the last living state.
+        edge = (self.living + self.ended) / 2
         return ((sides(observation) > edge) & (self.ended > self.living)).any(-1)
 
 

@@ -94,11 +94,8 @@ def walk(agent: Agent, here: Tensor, n: int, support: Support) -> tuple[float, f
         if weight.mean() < 0.01:
             break
     rest = weight * state_values(agent, here)
-    return (
-        float((whole + rest).mean()),
-        float((vouched + trust * rest).mean()),
-        float(unknown.mean()),
-    )
+    whole, vouched = whole + rest, vouched + trust * rest
+    return float(whole.mean()), float(vouched.mean()), float(unknown.mean())
 
 
 def estimate(agent: Agent, dataset: Episodes) -> Estimate:
@@ -106,11 +103,11 @@ def estimate(agent: Agent, dataset: Episodes) -> Estimate:
     firsts = first_rows(dataset)
     firsts = audit.spread_over(dataset.rows if firsts is None else firsts, 10_000)
     scale = agent.units.reward_scale
-    lowest, highest = feasible_returns(dataset, agent.settings.gamma)
     with audit.same_noise(agent):
         starts = agent.observations(dataset.states[firsts, :-1])
         value = float(state_values(agent, starts).mean()) * scale
         if not audit.has_horizon_model(agent):
+            lowest, highest = feasible_returns(dataset, agent.settings.gamma)
             return Estimate(value, min(lowest, value), max(highest, value), highest - lowest, [], 1)
 
         logged = dataset.states[audit.spread_over(dataset.rows, 4000), :-1]
