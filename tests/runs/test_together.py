@@ -37,7 +37,7 @@ KINDS = [{"algo": algo} for algo in ALGOS] + [{"preset": "paper"}, {"chunk": 2, 
 
 
 def team(device="cpu", **settings):
-    """Three members, with other seeds, α, step sizes and tasks on the same observations."""
+    """Three members, with other seeds, α, λ_f, step sizes and tasks on the same observations."""
     rng, members, datasets = np.random.default_rng(0), [], []
     arrays = {key: episodes()[key] for key in ("observations", "actions", "timeouts")}
     arrays["observations"][:, 0] = np.arange(104)
@@ -48,7 +48,7 @@ def team(device="cpu", **settings):
         )
         datasets.append(chunks.chunked(dataset, settings.get("chunk", 1), 0.99).to(device))
         own = {"alpha": 0.1**seed, "learning_rate": 1e-3 * (1 + seed), "device": device}
-        own["ema_rate"] = 0.05 + 0.2 * seed
+        own |= {"ema_rate": 0.05 + 0.2 * seed, "lambda_final": 0.5 + 0.15 * seed}
         torch.manual_seed(seed)
         members.append(
             make_agent(Args(**TINY | own, total_steps=8, **settings), datasets[-1].units)
@@ -68,6 +68,9 @@ def stacked_run(compile=False, capture=False, steps=8, **settings):
 def test_a_member_equals_a_lone_agent_with_the_same_weights_and_noise(settings):
     members, losses = stacked_run(**settings)
     alone, datasets = team(**settings)
+    if settings.get("algo") == "mbtd":  # It draws noise for each step of the longest rollout.
+        for agent in alone:
+            agent.final_k_max = members[-1].final_k_max
     for step in range(8):
         # In the stack's order of draws: each batch with its walkers' noise, then the updates'.
         batches = [x.prepare(dataset.sample(x)) for x, dataset in zip(alone, datasets, strict=True)]

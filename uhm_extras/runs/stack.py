@@ -22,11 +22,16 @@ def rows_type(names: tuple[str, ...]) -> Any:
 class Member(nn.Module):
     """One agent's loss as a module, into which torch.func puts each member's weights."""
 
-    def __init__(self, agent: Agent):
+    def __init__(self, agent: Agent, has_own_lambda: bool):
         super().__init__()
         self.agent = copy.deepcopy(agent)
         del self.agent.actor.alpha
         self.agent.actor.register_buffer("alpha", torch.zeros(()))
+        if has_own_lambda:  # The measure then reads its settings from a module, with λ_f a buffer.
+            self.trace = self.agent.measure.settings = nn.Module()
+            vars(self.trace).update(vars(agent.settings))
+            del self.trace.lambda_final
+            self.trace.register_buffer("lambda_final", torch.zeros(()))
 
     def forward(self, batch: Any, noise: Noise, progress: Tensor) -> Any:
         return self.agent.losses(batch, noise, progress)
@@ -39,7 +44,11 @@ class Stack:
     """
 
     def __init__(self, members: list[Agent], datasets: list[Any]):
-        self.members, self.datasets, self.template = members, datasets, Member(members[0])
+        self.members, self.datasets = members, datasets
+        for member in members:
+            member.final_k_max = max(other.final_k_max for other in members)  # It fixes shapes.
+        has_own_lambda = len({member.args.lambda_final for member in members}) > 1
+        self.template = Member(members[0], has_own_lambda)
         for member in members:
             member.register_state_dict_post_hook(copy_views)
         own = [dict([*one.named_parameters(), *one.named_buffers()]) for one in members]
@@ -50,9 +59,10 @@ class Stack:
                 tensors[name].data = view
             stacked[name].requires_grad_(first.requires_grad)
         self.step = stacked["step"]
-        alphas = [member.args.alpha for member in members]
-        stacked["actor.alpha"] = torch.tensor(alphas, dtype=torch.float32, device=self.step.device)
         self.tensors = {f"agent.{name}": tensor for name, tensor in stacked.items()}
+        self.tensors["agent.actor.alpha"] = self.each("alpha")
+        if has_own_lambda:
+            self.tensors["trace.lambda_final"] = self.each("lambda_final")
         trained = [name for name, tensor in stacked.items() if tensor.requires_grad]
         self.trained = [(stacked[name], [tensors[name] for tensors in own]) for name in trained]
         followed = [name for name in trained if f"ema.{name}" in stacked]
@@ -60,8 +70,12 @@ class Stack:
         self.online_weights = [stacked[name] for name in followed]
         scales = [member.units.reward_scale for member in members]
         self.reward_scales = torch.tensor(scales, device=self.step.device)
-        rates = torch.tensor([member.args.ema_rate for member in members], device=self.step.device)
+        rates = self.each("ema_rate")
         self.ema_rates = [rates.view(-1, *[1] * (ema.ndim - 1)) for ema in self.ema_weights]
+
+    def each(self, setting: str) -> Tensor:
+        values = [getattr(member.args, setting) for member in self.members]
+        return torch.tensor(values, dtype=torch.float32, device=self.step.device)
 
     def sample(self, _: object = None) -> tuple[Any, Noise, Tensor]:
         """Each member's batch, in its own standard units, with its noise and its progress."""

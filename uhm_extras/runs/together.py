@@ -26,7 +26,7 @@ from uhm_extras.runs.training import prepare
 from uhm_extras.settings import all_settings
 
 # Members may differ in these. Each of the others fixes a shape, or a constant of the compiled loss.
-OWN_SETTINGS = {"seed", "task", "alpha", "learning_rate", "ema_rate"}
+OWN_SETTINGS = {"seed", "task", "alpha", "lambda_final", "learning_rate", "ema_rate"}
 OWN_SETTINGS |= {"run_dir", "eval_workers", "track"}
 FAULTS = uhm.InputError, FloatingPointError, OSError  # A member's own: they stop no other.
 UPDATE = "update"
