@@ -71,7 +71,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple, cast
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, cat, nn, no_grad, tensor, where
@@ -318,10 +318,10 @@ class UHM(Module):
 
         online = nn.ModuleDict({"critic": self.critic, "actor": self.actor, "flow": self.flow})
         self.followed: list = [*online.parameters()]
-        self.ema = cast(UHM, deepcopy(online).requires_grad_(False))
+        self.ema: UHM = deepcopy(online).requires_grad_(False)  # type: ignore[assignment]
         self.step = Buffer(tensor(0))  # a tensor, so that a CUDA graph can advance it
         self.to(settings.device)
-        rate = tensor(settings.learning_rate, device=settings.device)
+        rate = self.trained[0].new_tensor(settings.learning_rate)  # a float, on the device
         self.optimizer = optimizer(self.trained, rate, fused=True, capturable=rate.is_cuda)
 
     def losses(self, batch: Batch, noise: Noise, progress: Tensor) -> tuple:
@@ -398,7 +398,7 @@ class UHM(Module):
 
     def frozen_q(self, batch: Batch, action: Tensor) -> Tensor:
         # Q(s, a), whose gradient reaches the action but not the critic's weights.
-        detached = self.critic.state_dict()
+        detached = self.critic.state_dict(destination={})  # torch 2.11 compiles only a plain dict.
         q = torch.func.functional_call(self.critic, detached, (batch.observation, action))
         return q.mean(0) / self.critic.scale
 
@@ -556,6 +556,18 @@ total_steps = 80_000
 gamma = 0.999
 flip_fraction = 0.4
 
+[cube-single]
+total_steps = 16_000
+lambda_final = 0.5
+optimizer = "soap"
+learning_rate = 2e-3
+width = 128
+critics = 1
+
+[cube-single-noisy]
+total_steps = 8000
+alpha = 0.03
+
 [pointmaze]
 total_steps = 5000
 gamma = 0.997
@@ -580,10 +592,10 @@ critics = 1
 activation = "relu"
 
 [explore]  # The ant's actions are random here, so the model must follow the policy, and not far.
-total_steps = 14_000
+total_steps = 20_000
 alpha = 0.003
 beta = 0.3
-lambda_final = 0.5
+lambda_final = 0.3
 ema_rate = 0.1
 """)
 # The least and the most that a number may be. Any closer to 1, float32 would round γ and λ to 1.

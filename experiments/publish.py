@@ -2,23 +2,24 @@
 
 python experiments/publish.py                                  rebuild
 python experiments/publish.py RUN --name NAME [--agent FILE]   keep a run's logs, and its agent
-python experiments/publish.py RUN --name NAME --score-only     keep only a row of scores.csv
 
 A page names the runs for each block: `<!-- KIND: PATTERN ... -->` up to `<!-- end -->`. KIND is
-`table` (runs with logs), `scores` or `claim` (rows of scores.csv), or the name of a .png (curves).
+`table` (runs with logs), `claim` or `choices` (rows of scores.csv, which claim.py adds), or the
+name of a .png (curves).
 """
 
 import argparse
 import csv
 import fnmatch
+import itertools
 import json
 import re
 import shutil
 import sys
-from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 
 import torch
 
@@ -27,13 +28,14 @@ if __name__ == "__main__":
     sys.path.insert(0, str(ROOT))
 
 import uhm  # noqa: E402
-from uhm_extras.reports import pictures, tables  # noqa: E402
+from uhm import Row  # noqa: E402
+from uhm_extras.reports import intervals, pictures, tables  # noqa: E402
 from uhm_extras.runs import stored  # noqa: E402
 
 RESULTS, PAGE = ROOT / "experiments" / "results", ROOT / "docs" / "results.md"
 SCORES = RESULTS / "scores.csv"
 BLOCK = re.compile(
-    r"(?s)(?P<start><!-- (?P<kind>table|scores|claim|[\w-]+\.png): (?P<patterns>.*?) -->\n)"
+    r"(?s)(?P<start><!-- (?P<kind>table|claim|choices|[\w-]+\.png): (?P<patterns>.*?) -->\n)"
     r".*?(?=<!-- end -->)"
 )
 ALGOS = ["uhm", "td", "dtd", "mbtd", "ghm"]
@@ -54,30 +56,23 @@ def keep_logs(run: Path, name: str) -> None:
         shutil.copy(run / file, RESULTS / name)
 
 
-def score_row(run: tables.Run, name: str, together: int = 1) -> dict[str, str]:
-    """A run that was trained together with others gets its share of their time."""
+def score_row(run: tables.Run, name: str) -> Row:
     config = run.config
-    row = {"name": name, "environment": config["env_id"], "task": config["task"]}
-    row |= {"method": tables.variant_label(config), "seed": config["seed"]}
-    row |= {"score": f"{run.score:.2f}", "episodes": config["eval_episodes"]}
-    row |= {
-        "data": tables.data_label(config),
-        "precision": "fp32" if config["device"] == "cpu" else "tf32",
-    }
-    row["hardware"] = config.get("hardware", "")
-    return row | {"seconds": f"{run.result['training_seconds'] / together:.0f}"}
+    row = {"name": name, "environment": config["env_id"]}
+    row |= {key: config[key] for key in ("algo", "task", "seed", "alpha", "lambda_final")}
+    row |= {"score": f"{run.score:.2f}", "return": f"{run.result['return']:.1f}"}
+    row |= {"updates": config["total_steps"], "episodes": config["eval_episodes"]}
+    row |= {"data": tables.data_label(config), "hardware": config["hardware"]}
+    return row | {"seconds of its stack": f"{run.result['training_seconds']:.0f}"}
 
 
-def keep_score(run: Path, name: str, together: int = 1) -> None:
-    runs, _ = tables.read_runs(run)
-    uhm.require(len(runs) == 1, f"{run} is not a finished, evaluated run")
+def keep_score(run: tables.Run, name: str) -> None:
     uhm.require(name not in read_scores(), f"{SCORES.name} has {name} already")
     with SCORES.open("a", newline="", encoding="utf-8") as file:
-        row = score_row(runs[0], name, together)
-        csv.writer(file, lineterminator="\n").writerow(row.values())
+        csv.writer(file, lineterminator="\n").writerow(score_row(run, name).values())
 
 
-def read_scores() -> dict[str, dict[str, str]]:
+def read_scores() -> dict[str, Row]:
     with SCORES.open(encoding="utf-8") as file:
         return {row["name"]: row for row in csv.DictReader(file)}
 
@@ -125,39 +120,44 @@ def run_table(groups: list[tables.Group]) -> str:
     return tables.markdown(rows)
 
 
-def score_table(rows: list[dict[str, str]]) -> str:
-    """Each method's seeds, with what all rows share stated once."""
-    alike: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
+def by_cell(rows: list[Row]) -> dict[str, dict[str, list[Row]]]:
+    """Each environment's rows, by algorithm."""
+    cells: dict = {row["environment"]: {algo: [] for algo in ALGOS} for row in rows}
     for row in rows:
-        about = [row["environment"], f"task {row['task']}", *row["method"].split(", ")]
-        alike[*about, row["data"], f"{row['episodes']} episodes"][row["seed"]] = float(row["score"])
-    shared = [part for part in next(iter(alike)) if all(part in about for about in alike)]
-    table = [["run", "seeds", "each run", "mean"]]
-    for parts, scores in alike.items():
-        label = ", ".join(part for part in parts if part not in shared)
-        mean = f"{fmean(scores.values()):.1f}"
-        table.append([label, " ".join(scores), listed(scores.values()), mean])
-    return f"{tables.markdown(table)}\n\nAll rows: {', '.join(shared)}."
+        cells[row["environment"]][row["algo"]].append(row)
+    for env, algo in itertools.product(cells, ALGOS):
+        uhm.require(cells[env][algo], f"{SCORES.name} has no {algo} run on {env}")
+    return cells
 
 
-def claim_table(rows: list[dict[str, str]]) -> str:
-    """Each algorithm's mean ± deviation over seeds and a run's time, beside the paper's figures."""
+def seed_scores(rows: list[Row]) -> list[float]:
+    """Each seed's mean over the tasks. It is rounded, so that equal scores tie."""
+    seeds = sorted({row["seed"] for row in rows})
+    return [round(fmean(float(x["score"]) for x in rows if x["seed"] == s), 1) for s in seeds]
+
+
+def claim_table(rows: list[Row]) -> str:
+    """Means with their intervals, and UHM's chance against each baseline. A set is a stratum."""
+    cells = by_cell(rows)
+    strata = {algo: [seed_scores(cells[env][algo]) for env in cells] for algo in ALGOS}
+    mean = partial(intervals.with_interval, intervals.mean, digits=0)
+    chance = partial(intervals.with_interval, intervals.chance_of_beating, digits=0)
     table = [["environment", *map(str.upper, ALGOS), "the paper's, in that order"]]
-    means = []
-    for env in dict.fromkeys(row["environment"] for row in rows):
-        cells, scores = [], []
-        for algo in ALGOS:
-            own = [x for x in rows if (x["environment"], x["method"].split(",")[0]) == (env, algo)]
-            uhm.require(own, f"{SCORES.name} has no {algo} run on {env}")
-            seeds = {row["seed"] for row in own}
-            each = [fmean(float(x["score"]) for x in own if x["seed"] == seed) for seed in seeds]
-            seconds = fmean(float(row["seconds"]) for row in own)
-            cells.append(f"{fmean(each):.0f} ± {stdev(each):.0f} ({seconds:.0f} s)")
-            scores.append(fmean(each))
+    for place, env in enumerate(cells):
         theirs = tables.paper_scores().get(env)
-        table.append([env, *cells, ", ".join(theirs[algo] for algo in ALGOS) if theirs else ""])
-        means.append(scores)
-    table.append(["mean", *(f"{fmean(column):.0f}" for column in zip(*means, strict=True)), ""])
+        ours = [mean([strata[algo][place]]) for algo in ALGOS]
+        table.append([env, *ours, ", ".join(theirs[algo] for algo in ALGOS) if theirs else ""])
+    table.append(["mean", *(mean(strata[algo]) for algo in ALGOS), ""])
+    chances = [chance(strata["uhm"] + strata[algo]) for algo in ALGOS[1:]]
+    return tables.markdown([*table, ["chance that UHM beats it", "", *chances, ""]])
+
+
+def choices_table(rows: list[Row]) -> str:
+    """The α and λ_f that each algorithm took from the grid."""
+    table = [["environment", "updates", *map(str.upper, ALGOS)]]
+    for env, cells in by_cell(rows).items():
+        chosen = [f"{own[0]['alpha']}, {own[0]['lambda_final']}" for own in cells.values()]
+        table.append([env, f"{int(cells['uhm'][0]['updates']):,}", *chosen])
     return tables.markdown(table)
 
 
@@ -167,9 +167,9 @@ def rebuilt_page(page: str, runs: list[tables.Run], folder: Path | None = None) 
 
     def fill(block: re.Match[str]) -> str:
         kind, patterns = block["kind"], block["patterns"]
-        if kind in ("scores", "claim"):
+        if kind in ("claim", "choices"):
             rows = [scores[name] for name in select(scores, patterns)]
-            text = score_table(rows) if kind == "scores" else claim_table(rows)
+            text = claim_table(rows) if kind == "claim" else choices_table(rows)
             return f"{block['start']}{text}\n"
         groups, _ = tables.group_runs([by_name[name] for name in select(by_name, patterns)])
         if kind != "table" and folder:
@@ -193,12 +193,10 @@ def main() -> None:
     parser.add_argument("run", type=Path, nargs="?")
     parser.add_argument("--name", help="its name among the results (default: the folder's)")
     parser.add_argument("--agent", type=Path)
-    parser.add_argument("--score-only", action="store_true")
     options = parser.parse_args()
     try:
         if options.run:
-            keep = keep_score if options.score_only else keep_logs
-            keep(options.run, options.name or options.run.name)
+            keep_logs(options.run, options.name or options.run.name)
             if options.agent:
                 export_agent(options.run, options.agent)
         runs, notes = tables.read_runs(RESULTS)

@@ -95,7 +95,8 @@ CHUNKED_PRESET: list[tuple[str, Row]] = [
     ("", {"goal_fraction": 0.0, "flip_fraction": 0.0}),
     ("scene", ARM | {"alpha": 0.2, "gamma": 0.996, "total_steps": 20_000}),
     ("cube", ARM | {"landmarks": True, "alpha": 0.15, "gamma": 0.995, "total_steps": 12_000}),
-    ("cube-single", {"alpha": 0.12, "gamma": 0.99}),
+    ("cube-single", {"alpha": 0.12, "gamma": 0.99, "lambda_final": 0.8}),
+    ("cube-single", {"optimizer": "adam", "width": 160, "critics": 2}),
     # A small model gets most boards wrong, so a puzzle backs up one chunk, as --algo td does.
     ("puzzle", {"heads": 8, "lambda_final": 0.0, "goal_fraction": 0.02}),
     ("puzzle", {"alpha": 0.7, "gamma": 0.995, "total_steps": 100_000}),

@@ -10,6 +10,7 @@ import sys
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -21,7 +22,7 @@ import eval as cli
 import uhm
 from helpers import command, episodes
 from uhm_extras.export import export
-from uhm_extras.reports import pictures, tables
+from uhm_extras.reports import intervals, pictures, tables
 
 TINY = {
     "device": "cpu",
@@ -134,6 +135,18 @@ def test_table_averages_tasks_within_a_seed_and_then_seeds(run_eval):
     assert np.array(Image.open("plots/curves.png")).std() > 10
 
 
+def test_curves_by_time_sum_each_stretch_and_average_the_seeds(run_eval):
+    for seed, paces in enumerate([(10, 50), (5, 25)]):
+        rows = [
+            {"step": step, "success": step / 400, "return": -1, "updates_per_second": pace}
+            for step, pace in zip((100, 300), paces, strict=True)
+        ]
+        (fake_run(0.5, seed) / "metrics.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with mock.patch("matplotlib.axes.Axes.plot") as plot, mock.patch("matplotlib.axes.Axes.legend"):
+        run_eval("runs", "--curves", "curves.png", "--by-time")
+    np.testing.assert_allclose(plot.call_args.args[:2], [[15, 21], [25, 75]])
+
+
 def test_table_keeps_unlike_runs_apart_and_reports_gaps(run_eval):
     fake_run(0.1, task=1), fake_run(0.3, task=2), fake_run(0.9, task=2), fake_run(0.4, seed=1)
     fake_run(0.5, origin="regenerated"), fake_run(0.6, tail_mass=0.1), fake_run(0.7, algo="td")
@@ -176,7 +189,8 @@ def test_a_papers_table_has_a_column_for_each_method_and_rows_for_the_suite(run_
 
 
 def test_the_bootstrap_keeps_tasks_apart():
-    assert tables.interquartile_mean([[0, 0, 0], [100, 100, 100]]) == "50.0 [50.0, 50.0]"
+    strata = [[0, 0, 0], [100, 100, 100]]
+    assert intervals.with_interval(intervals.interquartile_mean, strata) == "50.0 [50.0, 50.0]"
 
 
 def test_prediction_errors_compare_with_the_state_n_steps_on(monkeypatch):

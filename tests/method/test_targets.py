@@ -355,3 +355,13 @@ def test_update_trains_every_network_and_moves_the_ema_and_schedules(algo):
                 torch.testing.assert_close(
                     weight, 0.75 * before[name] + 0.25 * agent.get_parameter(name[4:])
                 )
+
+
+@pytest.mark.parametrize("whole", [0, 1])
+def test_a_step_size_written_as_an_integer_still_decays(whole):
+    dataset = Dataset(episodes())
+    agent = make_agent(dataset, total_steps=2, decay_fraction=1, learning_rate=whole)
+    for _ in range(2):
+        agent.update(dataset.sample(agent))
+    rate = agent.optimizer.param_groups[0]["lr"]
+    assert rate.dtype == torch.float32 and rate == whole / 4

@@ -1,13 +1,14 @@
-import csv
 import re
-from types import SimpleNamespace
+from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import uhm
 from experiments import body_values, claim, publish
-from uhm_extras.reports import tables
+from helpers import ALGOS
+from uhm_extras.reports import intervals, tables
 from uhm_extras.settings import all_settings
 
 
@@ -27,9 +28,9 @@ def compact(table):
 
 def made_up_run(name, score, **settings):
     config = vars(all_settings(uhm.Args("scene-play", device="cpu", run_dir=name, **settings)))
-    config["data"] = {"origin": "official", "rows": 1000}
+    config |= {"data": {"origin": "official", "rows": 1000}, "hardware": "an abacus"}
     result = {"training_seconds": 120, "return": -config["alpha"]}
-    return tables.Run(config, score, {1: score}, "success", result)
+    return tables.Run(config, score, {1: score}, "success", result, {1: 120})
 
 
 RUNS = [
@@ -40,88 +41,88 @@ RUNS = [
 ]
 
 
-def test_blocks_show_each_seed_of_the_runs_that_they_name(tmp_path, monkeypatch):
-    monkeypatch.setattr(publish, "SCORES", tmp_path / "scores.csv")
-    rows = [publish.score_row(run, run.config["run_dir"]) for run in RUNS]
-    with publish.SCORES.open("w") as file:
-        csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in rows)])
-    page = publish.rebuilt_page("a\n<!-- scores: uhm-* td-* -->\nstale\n<!-- end -->\nb", RUNS)
-    assert compact(page).splitlines()[2:] == [
-        "| run | seeds | each run | mean |",
-        "|---|---|---|---|",
-        "| uhm, beta=1.0 | 1 2 | 20.0, 50.0 | 35.0 |",
-        "| td | 1 | 10.0 | 10.0 |",
-        "",
-        "All rows: scene-play, task 2, cpu preset, width=8, official, 1,000 rows, 50 episodes.",
-        "<!-- end -->",
-        "b",
-    ]
-    page = publish.rebuilt_page("<!-- table: uhm-* -->\n<!-- end -->", RUNS)
+def row_of(score, **settings):
+    row = publish.score_row(made_up_run("run", score, **settings), "run")
+    return {key: str(value) for key, value in row.items()}  # as a CSV file gives it back
+
+
+def test_a_table_shows_each_seed_of_the_runs_that_it_names():
+    page = publish.rebuilt_page("a\n<!-- table: uhm-* -->\nstale\n<!-- end -->\nb", RUNS)
     assert "| official, 1,000 rows | 2 | 1 2 | 20.0, 50.0 | 35.0 | 43 |" in compact(page)
+    assert "stale" not in page and page.endswith("<!-- end -->\nb")
 
 
-def test_the_claims_table_averages_tasks_within_a_seed_and_shares_a_stacks_time():
-    runs = [
-        made_up_run("run", 10 * place + 20 * seed + 2 * task, algo=algo, seed=seed, task=task)
+def test_the_claims_table_averages_tasks_within_a_seed_and_weighs_the_sets_alike():
+    rows = [
+        row_of(10 * place + 20 * seed + 2 * task, algo=algo, seed=seed, task=task)
         for place, algo in enumerate(publish.ALGOS)
         for seed in range(3)
         for task in (1, 2)
     ]
-    rows = [publish.score_row(run, "run", together=6) for run in runs]
-    cells = " | ".join(f"{mean} ± 20 (20 s)" for mean in (23, 33, 43, 53, 63))
-    assert compact(publish.claim_table(rows)).splitlines()[2:] == [
-        f"| scene-play | {cells} | 43, 40, 76, 31, 44 |",
-        "| mean | 23 | 33 | 43 | 53 | 63 | |",
-    ]
-    with pytest.raises(uhm.InputError, match="no ghm run on scene-play"):
-        publish.claim_table(rows[:-6])
+    rows += [row_of(51, algo=x, seed=s) | {"environment": "b"} for x in ALGOS for s in range(3)]
+    first, _, means, chances = compact(publish.claim_table(rows)).splitlines()[2:]
+    # One resample in 27, which is over 2.5%, is the worst seed three times.
+    cells = " | ".join(f"{mean} [{mean - 20}, {mean + 20}]" for mean in (23, 33, 43, 53, 63))
+    assert first == f"| scene-play | {cells} | 43, 40, 76, 31, 44 |"
+    assert means.startswith("| mean | 37 [27, 47] | 42 [32, 52] |")
+    # Of nine pairs, UHM wins 3, 2, 1 and 0.5 on the first set, and ties all on the second.
+    assert re.findall(r"(\d+) \[", chances) == ["42", "36", "31", "28"]
+    assert "| scene-play | 120,000 | 0.1, 0.8 |" in compact(publish.choices_table(rows))
+    with pytest.raises(uhm.InputError, match="no ghm run on b"):
+        publish.claim_table(rows[:-3])
+
+
+def test_the_chance_of_beating_is_mann_whitneys_statistic():
+    ours, theirs = (np.random.default_rng(seed).integers(0, 4, (2, 5)) for seed in (0, 1))
+    expected = 100 * stats.mannwhitneyu(ours, theirs, axis=1).statistic.mean() / 25
+    assert intervals.chance_of_beating(*ours, *theirs) == pytest.approx(expected)
 
 
 def test_the_grids_best_point_has_the_most_success_over_tasks_and_then_the_highest_return():
-    scores = {(0.1, 0.05): (100, 0), (0.3, 0.25): (60, 60), (0.2, 0.05): (50, 70)}
-    runs = [
-        made_up_run("run", score, alpha=alpha, ema_rate=rate)
-        for (alpha, rate), own in scores.items()
+    scores = {(0.1, 0.5): (100, 0), (0.3, 0.8): (60, 60), (0.2, 0.5): (50, 70)}
+    rows = [
+        row_of(score, alpha=alpha, lambda_final=lam)
+        for (alpha, lam), own in scores.items()
         for score in own
     ]
-    assert claim.best_point(runs) == {"alpha": 0.2, "ema_rate": 0.05}
+    assert claim.best_point(rows) == {"alpha": 0.2, "lambda_final": 0.5}
 
 
-@pytest.mark.slow
-def test_a_tie_in_a_maze_goes_to_the_agent_that_ends_nearest_to_the_goal(monkeypatch):
-    maze = {"env_id": "pointmaze-medium-navigate", "task": 1, "ema_rate": 0.05}
-    runs = [made_up_run(name, 0, alpha=alpha) for name, alpha in [("still", 0.1), ("down", 0.2)]]
-    for run in runs:
-        run.config.update(maze)
-        run.result["return"] = -1000
+def test_the_reported_seeds_take_the_grids_best_point_and_nothing_is_run_twice(monkeypatch):
+    stacks, runs = [], {}
 
-    def pushing(name):
-        push = np.array([[0.0, name == "down"]])
-        args = uhm.Args(maze["env_id"])
-        return SimpleNamespace(
-            args=args, step=0, plan=lambda _: push, value=lambda *_: np.zeros(())
-        )
+    def train(members):
+        stacks.append(members)
+        for x in members:
+            own = {"seed": x.seed, "alpha": x.alpha, "lambda_final": x.lambda_final}
+            runs[x.run_dir] = made_up_run("run", 100 * x.alpha - x.lambda_final, **own)
+        return []
 
-    monkeypatch.setattr(uhm, "load", pushing)
-    # From (1, 1) the goal (6, 6) is 10 cells away, and a wall stops the push after one.
-    assert [claim.cells_left(run, episodes=1) for run in runs] == [10, 9]
-    assert claim.best_point(runs)["alpha"] == 0.2
-
-
-def test_the_reported_seeds_take_the_grids_best_point(monkeypatch, tmp_path):
-    stacks = []
-
-    def trained(_, members, **shared):
-        stacks.append([uhm.Args(**shared, **own) for own in members])
-        grid = [(own["alpha"], own["ema_rate"]) for own in members if "alpha" in own]
-        return [made_up_run("run", 100 * a + rate, alpha=a, ema_rate=rate) for a, rate in grid]
-
-    monkeypatch.setattr(claim, "trained", trained)
-    claim.compare("puzzle-3x3-play", "td", tmp_path)
+    monkeypatch.setattr(publish, "SCORES", Path("scores.csv"))
+    publish.SCORES.write_text(",".join(row_of(0)) + "\n")
+    monkeypatch.setattr(claim.together, "train", train)
+    monkeypatch.setattr(tables, "read_runs", lambda path: ([runs[str(path)]], []))
+    for _ in range(2):
+        claim.compare("puzzle-3x3-play", "td", Path("runs"))
     grid, final = stacks
     assert len(grid) == 4 and {args.seed for args in grid} == {9}
-    assert [(x.seed, x.alpha, x.ema_rate) for x in final] == [(i, 0.1, 0.25) for i in range(3)]
-    assert {args.algo for args in grid + final} == {"td"}
+    assert [(x.seed, x.alpha, x.lambda_final) for x in final] == [(i, 0.1, 0.5) for i in range(3)]
+    assert {args.algo for args in grid + final} == {"td"} and len(publish.read_scores()) == 7
+
+
+@pytest.mark.parametrize("env", claim.TRIALS)
+def test_the_committed_claim_has_each_grids_best_point_and_the_sets_length(env):
+    rows = [row for row in publish.read_scores().values() if row["environment"] == env]
+    for algo in ALGOS:
+        grid, final = (
+            [row for row in rows if row["name"].startswith(f"{kind}-{env}-{algo}-")]
+            for kind in ("grid", "claim")
+        )
+        assert {row["seed"] for row in grid} == {"9"}
+        assert sorted(row["seed"] for row in final) == sorted("012" * len(claim.TRIALS[env].tasks))
+        best = (*claim.best_point(grid).values(), uhm.Args(env).total_steps)
+        keys = "alpha", "lambda_final", "updates"
+        assert {tuple(float(row[key]) for key in keys) for row in final} == {best}
 
 
 def test_a_run_that_is_only_drawn_counts_as_unreported(tmp_path):

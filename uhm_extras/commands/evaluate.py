@@ -36,6 +36,7 @@ class Options:
     format: Literal["markdown", "csv", "latex"] = "markdown"  # of the table
     by_task: bool = False  # give each task its own row in the table
     curves: Path | None = None  # draw the runs' learning curves
+    by_time: bool = False  # draw those against training time, not updates
     export: Path | None = None  # write the policy here, as .pt2 or .onnx
     time_limit: int | None = None  # steps in an episode (None: as in training)
 
@@ -126,7 +127,7 @@ def show_runs(options: Options) -> None:
     require(groups, f"there is no finished, evaluated run in {options.path}")
     print(tables.table(groups, options.format))
     if options.curves:
-        pictures.curves(groups, options.curves)
+        pictures.curves(groups, options.curves, options.by_time)
 
 
 def main() -> None:

@@ -202,7 +202,7 @@ def errors(agent: Agent, env: Any, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def curves(groups: list[Group], path: Path) -> None:
+def curves(groups: list[Group], path: Path, by_time: bool = False) -> None:
     """A panel for each environment. A band is one standard deviation over seeds, to either side."""
     envs = sorted({group.env for group in groups})
     columns = min(len(envs), 3)
@@ -217,15 +217,14 @@ def curves(groups: list[Group], path: Path) -> None:
                 [[[run.curve[s] for s in steps] for run in runs] for runs in group.seeds.values()]
             ).mean(1)
             mean = by_seed.mean(0)
-            axes.plot(
-                steps, mean, "o-", markersize=3, label=as_text(f"{label} (n = {len(by_seed)})")
-            )
+            pooled = [run for runs in group.seeds.values() for run in runs]
+            x = [np.mean([run.seconds[s] for run in pooled]) if by_time else s for s in steps]
+            axes.plot(x, mean, "o-", markersize=3, label=as_text(f"{label} (n = {len(by_seed)})"))
             deviation = by_seed.std(0, ddof=1) if len(by_seed) > 1 else 0
-            axes.fill_between(steps, mean - deviation, mean + deviation, alpha=0.15)
+            axes.fill_between(x, mean - deviation, mean + deviation, alpha=0.15)
         is_success = members[0].first.measure == "success"
-        axes.set(
-            title=as_text(env), xlabel="updates", ylabel="success (%)" if is_success else "return"
-        )
+        axes.set(title=as_text(env), ylabel="success (%)" if is_success else "return")
+        axes.set_xlabel("seconds of training" if by_time else "updates")
         axes.set_ylim((-3, 103) if is_success else axes.get_ylim())
         axes.legend(fontsize=8)
     path.parent.mkdir(parents=True, exist_ok=True)

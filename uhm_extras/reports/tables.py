@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -10,12 +11,12 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-import numpy as np
 from scipy import stats
 from tabulate import tabulate
 
 import uhm
 from uhm_extras.agents.baselines import BASELINES
+from uhm_extras.reports.intervals import interquartile_mean, with_interval
 from uhm_extras.runs.upgrade import upgrade_settings
 from uhm_extras.settings import DEFAULTS, FREE, GIVEN, all_settings, defaults
 
@@ -39,6 +40,7 @@ class Run:
     curve: dict[int, float]
     measure: str
     result: dict[str, Any]
+    seconds: dict[int, float]  # of training, up to each step of the log
 
 
 @dataclass
@@ -102,8 +104,17 @@ def read_runs(root: Path) -> tuple[list[Run], list[str]]:
         if env_label(config) not in by_return:
             curve = {row["step"]: 100 * row.get("success", 0) for row in rows if "return" in row}
             score, measure = 100 * result["success"], "success"
-        runs.append(Run(config, score, curve, measure, result))
+        runs.append(Run(config, score, curve, measure, result, training_times(rows)))
     return runs, notes
+
+
+def training_times(rows: list[dict[str, Any]]) -> dict[int, float]:
+    times = {0: 0.0}
+    for row in rows:
+        last = next(reversed(times))
+        pace = row.get("updates_per_second") or math.nan
+        times[row["step"]] = times[last] + (row["step"] - last) / pace
+    return times
 
 
 def env_label(config: dict[str, Any]) -> str:
@@ -187,19 +198,6 @@ def mean_and_deviation(scores: list[float]) -> str:
     return f"{fmean(scores):.1f}{deviation} ({len(scores)})"
 
 
-def interquartile_mean(strata: list[list[float]]) -> str:
-    """Each stratum holds one task's seeds, and is resampled by itself."""
-
-    def statistic(*samples: np.ndarray, axis: int = -1) -> np.ndarray:
-        return stats.trim_mean(np.concatenate(samples, axis), 0.25, axis)
-
-    text = f"{statistic(*map(np.array, strata)):.1f}"
-    if min(map(len, strata)) < 2:
-        return text
-    low, high = stats.bootstrap(strata, statistic, method="percentile", rng=0).confidence_interval
-    return f"{text} [{low:.1f}, {high:.1f}]"
-
-
 def suite_cells(groups: list[Group], envs: set[str]) -> list[str]:
     """One method's mean and IQM; blank unless it has each environment once, from one origin."""
     tasks = [(group.env, task) for group in groups for task in group.tasks]
@@ -214,7 +212,8 @@ def suite_cells(groups: list[Group], envs: set[str]) -> list[str]:
         by_seed = [fmean([group.scores[seed] for group in groups], weights) for seed in seeds]
         mean = mean_and_deviation(by_seed)
     by_task = [runs for group in groups for runs in zip(*group.seeds.values(), strict=True)]
-    return [mean, interquartile_mean([[run.score for run in runs] for runs in by_task])]
+    strata = [[run.score for run in runs] for runs in by_task]
+    return [mean, with_interval(interquartile_mean, strata)]
 
 
 def wide_rows(groups: list[Group]) -> list[list[str]]:
