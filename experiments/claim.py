@@ -45,19 +45,21 @@ TRIALS = {
 }
 
 
-def scores(kind: str, out: Path, members: list[Row], **shared: Any) -> list[Row]:
-    """Some runs' rows of scores.csv. If one is missing, all are trained as one stack."""
+def scores(kind: str, members: list[Row], out: Path, alone: bool, **shared: Any) -> list[Row]:
+    """Some runs' rows of scores.csv. Those that it lacks are trained first."""
     stem = f"{kind}-{shared['env_id']}-{shared['algo']}"
-    names = ["-".join([stem, *(f"{key}{x}" for key, x in own.items())]) for own in members]
-    if missing := [name for name in names if name not in publish.read_scores()]:
-        pairs = zip(members, names, strict=True)
-        runs = [uhm.Args(**shared, **own, run_dir=out / kind / name) for own, name in pairs]
-        errors = together.train(runs)
-        uhm.require(not any(errors), f"a run of {stem} failed: {next(filter(None, errors), '')}")
-        for name in missing:
-            publish.keep_score(tables.read_runs(out / kind / name)[0][0], name)
+    named = {"-".join([stem, *(f"{key}{x}" for key, x in own.items())]): own for own in members}
+    missing = [name for name in named if name not in publish.read_scores()]
+    for team in filter(None, [[name] for name in missing] if alone else [missing]):
+        runs = [uhm.Args(**shared, **named[name], run_dir=out / kind / name) for name in team]
+        if alone:
+            uhm.train(runs[0])
+        elif errors := list(filter(None, together.train(runs))):
+            raise errors[0]
+        for name in team:
+            publish.keep_score(tables.read_runs(out / kind / name)[0][0], name, len(team))
     kept = publish.read_scores()
-    return [kept[name] for name in names]
+    return [kept[name] for name in named]
 
 
 def best_point(rows: list[Row]) -> Row:
@@ -71,16 +73,16 @@ def best_point(rows: list[Row]) -> Row:
     return {"alpha": float(alpha), "lambda_final": float(lambda_final)}
 
 
-def compare(name: str, algo: str, out: Path, **machine: Any) -> None:
+def compare(name: str, algo: str, **machine: Any) -> None:
     trial = TRIALS[name]
     shared = {"env_id": name, "algo": algo, "dataset_episodes": trial.episodes, **machine}
     shared |= {"eval_episodes": EPISODES // len(trial.tasks), "data_source": "regenerated"}
     grid = itertools.product(trial.tasks, trial.alphas, trial.lambdas)
     members = [{"task": task, "alpha": alpha, "lambda_final": lam} for task, alpha, lam in grid]
     short = {"total_steps": trial.tuning_updates, "eval_every": trial.tuning_updates}
-    best = best_point(scores("grid", out, members, seed=TUNING_SEED, **shared, **short))
+    best = best_point(scores("grid", members, seed=TUNING_SEED, **shared, **short))
     members = [{"task": task, "seed": seed} for task in trial.tasks for seed in SEEDS]
-    scores("claim", out, members, **shared, **best)
+    scores("claim", members, **shared, **best)
 
 
 def main() -> None:
@@ -91,12 +93,13 @@ def main() -> None:
     parser.add_argument("--device", help="default: cuda if there is one")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction)
     parser.add_argument("--eval-workers", type=int)
-    options = parser.parse_args()
-    machine = {name: vars(options)[name] for name in ("device", "compile", "eval_workers")}
+    parser.add_argument("--alone", action="store_true", help="no stacks: quicker on a CPU, if wide")
+    machine = vars(parser.parse_args())
+    env, algos = machine.pop("env"), machine.pop("algos")
     try:
-        for algo in options.algos:
-            compare(options.env, algo, options.out, **machine)
-    except (uhm.InputError, OSError) as error:
+        for algo in algos:
+            compare(env, algo, **machine)
+    except (uhm.InputError, FloatingPointError, OSError) as error:
         sys.exit(f"error: {error}")
 
 

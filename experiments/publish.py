@@ -56,20 +56,21 @@ def keep_logs(run: Path, name: str) -> None:
         shutil.copy(run / file, RESULTS / name)
 
 
-def score_row(run: tables.Run, name: str) -> Row:
+def score_row(run: tables.Run, name: str, together: int = 1) -> Row:
+    """A run that was trained together with others has the time of them all."""
     config = run.config
     row = {"name": name, "environment": config["env_id"]}
     row |= {key: config[key] for key in ("algo", "task", "seed", "alpha", "lambda_final")}
     row |= {"score": f"{run.score:.2f}", "return": f"{run.result['return']:.1f}"}
     row |= {"updates": config["total_steps"], "episodes": config["eval_episodes"]}
     row |= {"data": tables.data_label(config), "hardware": config["hardware"]}
-    return row | {"seconds of its stack": f"{run.result['training_seconds']:.0f}"}
+    return row | {"together": together, "seconds": f"{run.result['training_seconds']:.0f}"}
 
 
-def keep_score(run: tables.Run, name: str) -> None:
+def keep_score(run: tables.Run, name: str, together: int) -> None:
     uhm.require(name not in read_scores(), f"{SCORES.name} has {name} already")
     with SCORES.open("a", newline="", encoding="utf-8") as file:
-        csv.writer(file, lineterminator="\n").writerow(score_row(run, name).values())
+        csv.writer(file, lineterminator="\n").writerow(score_row(run, name, together).values())
 
 
 def read_scores() -> dict[str, Row]:

@@ -103,7 +103,7 @@ def test_the_reported_seeds_take_the_grids_best_point_and_nothing_is_run_twice(m
     monkeypatch.setattr(claim.together, "train", train)
     monkeypatch.setattr(tables, "read_runs", lambda path: ([runs[str(path)]], []))
     for _ in range(2):
-        claim.compare("puzzle-3x3-play", "td", Path("runs"))
+        claim.compare("puzzle-3x3-play", "td", out=Path("runs"), alone=False)
     grid, final = stacks
     assert len(grid) == 4 and {args.seed for args in grid} == {9}
     assert [(x.seed, x.alpha, x.lambda_final) for x in final] == [(i, 0.1, 0.5) for i in range(3)]
