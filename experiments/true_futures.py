@@ -1,106 +1,87 @@
-"""Is the model or the critic at fault? Train on the point maze with the simulator for a model.
+"""Is the model or the critic at fault? Train on an ant maze with the simulator for a model.
 
-python experiments/true_futures.py [--seeds 0 1 2] [--updates 6000] [--no-anchors]
+python experiments/true_futures.py --env-id antmaze-medium-explore [any flag of uhm.py]
 
-All else is UHM's, with the maze's default settings. But only the first step mixes in the data's
-action, since the data has none at a simulated place.
+All else is UHM's. But only the first step mixes in the data's action, since the data has none at
+a simulated state.
 """
 
-import argparse
-import itertools
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import mujoco
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import uhm
-from uhm import Batch, Noise, augment
+from uhm import Batch, Noise, Pair, augment
 from uhm_extras.agents.baselines import NO_MODEL
 from uhm_extras.agents.extended import Extended
 from uhm_extras.data import sources
-from uhm_extras.runs.stack import Stack
-from uhm_extras.settings import all_settings
+from uhm_extras.runs import requests
 
-MAZE, TASKS = "pointmaze-medium-navigate", range(1, 6)
-WITH_ADAM: dict[str, Any] = {"optimizer": "adam", "learning_rate": 2e-3, "ema_rate": 0.05}
-WITH_ADAM |= {"beta": 0.3, "lambda_final": 0.9, "activation": "relu", "waves": True}
-WITH_ADAM |= {"clip_futures": True, "clip_values": True}
-LOW, HIGH, GRAIN = -3.0, 23.0, 0.05  # of the grid of places, which covers the maze
+GOAL_RADIUS = 0.5
 
 
-class Walls:
-    """The simulator as a table. A step adds 0.2 a to the place, and then the walls push back."""
-
-    def __init__(self, env: Any):
-        simulator, axis = env.unwrapped, np.arange(LOW, HIGH + GRAIN, GRAIN)
-        env.reset(seed=0)
-        self.pushes = torch.zeros(len(axis), len(axis), 2)
-        for (i, x), (j, y) in itertools.product(enumerate(axis), repeat=2):
-            simulator.data.qpos[:] = x, y
-            self.pushes[i, j] = torch.tensor(simulator.step(np.zeros(2))[0] - (x, y))
-
-    def move(self, places: Tensor, actions: Tensor) -> Tensor:
-        places = places + 0.2 * actions
-        cells = ((places - LOW) / GRAIN).round().long().clamp(0, len(self.pushes) - 1)
-        return places + self.pushes[cells[:, 0], cells[:, 1]]
+def stepped(ant: Any, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    """One true step from each row. An ant's observation is its whole state."""
+    model, data, following = ant.model, ant.data, observations.copy()
+    for row, action in zip(following, actions, strict=True):
+        data.qpos, data.qvel, data.ctrl = row[: model.nq], row[model.nq :], action
+        mujoco.mj_step(model, data, ant.frame_skip)
+        row[: model.nq], row[model.nq :] = data.qpos, data.qvel
+    return following
 
 
 class Simulated(Extended):
     """The future is n - 1 true steps from s'."""
 
     has_model = False
-
-    def __init__(self, args: uhm.Settings, units: uhm.Units, walls: Walls, goal: Any):
-        super().__init__(args, units)
-        self.walls, self.goal = walls, nn.Buffer(torch.tensor(goal, dtype=torch.float32))
+    step_ant: Any
+    goal: Tensor
 
     def aids(self, settings: Any, units: uhm.Units) -> uhm.Row:
         return super().aids(settings, units) | NO_MODEL
 
     def future(self, batch: Batch, noise: Noise, n: Tensor) -> Tensor:
-        observation, has_ended = batch.next_observation, batch.terminal > 0
-        for k in range(1, self.final_k_max):
-            action = self.ema.actor.act(observation, self.ema.critic, noise.action[0])
+        observation, has_ended = batch.next_observation.clone(), batch.terminal.clone()
+        for k in range(1, int(n.max())):
+            jitter = torch.randn_like(batch.action)
+            action = self.ema.actor.act(observation, self.ema.critic, jitter)
             if k == 1:
                 use_data = noise.coin[:, None] < self.settings.beta
                 action = torch.where(use_data, batch.next_action, action)
-            place = self.observations.centre + self.observations.scale * observation
-            place, moves = self.walls.move(place, action), (n > k) & ~has_ended
-            observation = torch.where(moves[:, None], self.observations(place), observation)
-            has_ended = has_ended | moves & ((place - self.goal).norm(dim=-1) <= 1)
+            moves = (n > k) & ~has_ended
+            here = self.observations.write(observation[moves])
+            there = torch.from_numpy(self.step_ant(here, action[moves].numpy()))
+            observation[moves] = self.observations(there)
+            has_ended[moves] = (there[:, :2] - self.goal).norm(dim=-1) <= GOAL_RADIUS
         return augment(observation, has_ended)
 
-    def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> tuple[Tensor, Tensor]:
+    def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> Pair:
         return -1.0 * (x1[:, -1] == 0), super().worth(batch, noise, n, x1)[1]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Train on the point maze with true futures.")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--updates", type=int, default=6000)
-    parser.add_argument("--no-anchors", action="store_true")
-    options = parser.parse_args()
-    shared = WITH_ADAM | {"total_steps": options.updates, "anchor_futures": not options.no_anchors}
-    envs = {task: uhm.make_env(MAZE, task) for task in TASKS}
-    walls, agents, datasets = Walls(envs[1]), [], []
-    for task, env in envs.items():
+    args = requests.parse([*sys.argv[1:], "--device", "cpu", "--no-compile"])
+    uhm.require(str(args.env_id).startswith("antmaze"), "true futures need an ant maze")
+    with uhm.isolated(args), uhm.make_env(args.env_id, args.task) as env:
+        dataset = sources.read(args, None, env, None)
         env.reset(seed=0)
-        for seed in options.seeds:
-            args = uhm.Args(MAZE, task=task, seed=seed, device="cpu", **shared)
-            datasets.append(sources.read(all_settings(args), None, env, None))
-            torch.manual_seed(seed)
-            agents.append(Simulated(args, datasets[-1].units, walls, env.unwrapped.cur_goal_xy))
-    Stack(list(agents), datasets).train()
-    scores = [uhm.evaluate(x, envs[x.args.task or 1], 10)["success"] for x in agents]
-    print("success in %, by task and seed:", 100 * np.reshape(scores, (len(TASKS), -1)), sep="\n")
-    print(f"mean {100 * np.mean(scores):.1f}")
+        agent, ant = Simulated(args, dataset.units), env.unwrapped
+        agent.step_ant = lambda *rows: stepped(ant, *rows)  # A copy of the agent shares the ant.
+        agent.goal = torch.tensor(ant.cur_goal_xy)
+        uhm.fit(agent, dataset, f"{args.env_id}-true-futures", partial(uhm.evaluate, env=env))
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (uhm.InputError, OSError) as error:
+        sys.exit(f"error: {error}")
