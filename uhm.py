@@ -27,9 +27,9 @@ ours, and docs/method.md has their reasons:
     by default     small networks, with a sine layer in actor and critic; faster rates, an earlier
                    rise of λ and a falling step size; a flow that predicts the move, is trained on
                    its end point and rounds switches (OffsetFlow); more rows near goals and
-                   switches (AugmentedDataset.sample). On the ant and point mazes: SOAP for Adam
-                   (Soap), one critic, and other β, λ_f, γ and α. CPU_PRESET has every number, and
-                   --preset paper has none of this.
+                   switches (AugmentedDataset.sample). On the ant and point mazes and cube-single:
+                   SOAP for Adam (Soap), one critic, and other β, λ_f, γ or α. CPU_PRESET has every
+                   number, and --preset paper has none of this.
 """
 
 import difflib
@@ -578,6 +578,10 @@ learning_rate = 3e-3
 ema_rate = 0.2
 width = 64
 critics = 1
+flow_steps = 1  # the mean future: a small model's samples drift into the walls
+
+[pointmaze-teleport]  # The mean of a teleporter's exits is no place.
+flow_steps = 2
 
 [antmaze]
 total_steps = 30_000
