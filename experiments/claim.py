@@ -41,7 +41,7 @@ TRIALS = {
     "cube-single-noisy": Trial((2,), 150, 5000, (0.03, 0.1), (0.5, 0.8)),
     "antmaze-medium-explore": Trial((1,), 1000, 10_000, (0.001, 0.003), (0.3, 0.6)),
     "antmaze-large-navigate": Trial((1,), 1000, 20_000, (0.004, 0.01), (0.7, 0.93)),
-    "pointmaze-medium-navigate": Trial((1, 2, 3, 4, 5), 1000, 3000, (0.004, 0.01), (0.8, 0.95)),
+    "pointmaze-medium-navigate": Trial((1, 2, 3, 4, 5), 1000, 3000, (0.001, 0.004), (0.8, 0.95)),
 }
 
 
