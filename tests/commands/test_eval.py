@@ -22,7 +22,7 @@ import eval as cli
 import uhm
 from helpers import command, episodes
 from uhm_extras.export import export
-from uhm_extras.reports import intervals, pictures, tables
+from uhm_extras.reports import intervals, pictures
 
 TINY = {
     "device": "cpu",
