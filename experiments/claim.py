@@ -79,7 +79,7 @@ def compare(name: str, algo: str, **machine: Any) -> None:
     shared |= {"eval_episodes": EPISODES // len(trial.tasks), "data_source": "regenerated"}
     grid = itertools.product(trial.tasks, trial.alphas, trial.lambdas)
     members = [{"task": task, "alpha": alpha, "lambda_final": lam} for task, alpha, lam in grid]
-    short = {"total_steps": trial.tuning_updates, "eval_every": trial.tuning_updates}
+    short: Row = {"total_steps": trial.tuning_updates, "eval_every": trial.tuning_updates}
     best = best_point(scores("grid", members, seed=TUNING_SEED, **shared, **short))
     members = [{"task": task, "seed": seed} for task in trial.tasks for seed in SEEDS]
     scores("claim", members, **shared, **best)
