@@ -22,6 +22,11 @@ def test_results_page_matches_the_committed_logs():
     assert publish.rebuilt_page(readme, runs) == readme
 
 
+def test_a_run_from_before_soap_is_not_taken_for_one_with_it():
+    (run,), _ = tables.read_runs(publish.RESULTS / "cube-single-task2-seed0")
+    assert run.config["began_in"] == 2 and "optimizer=adam" in tables.variant_label(run.config)
+
+
 def compact(table):
     return re.sub("-{3,}", "---", re.sub(" +", " ", table))
 

@@ -14,8 +14,8 @@ from uhm_extras.agents.extended import Extended
 from uhm_extras.data.units import make_units
 from uhm_extras.settings import DEFAULTS, all_settings
 
-# What a format 1 run did, for each setting that it may have been stored without.
-UNSTATED = DEFAULTS | {"flip_fraction": 0.0, "critics": 2}
+# What an older run did, for each setting that it may have been stored without.
+UNSTATED = DEFAULTS | {"flip_fraction": 0.0, "critics": 2, "optimizer": "adam"}
 GONE = "observation_dim", "action_dim", "parts", "precision"
 METRICS = "critic_loss actor_loss model_loss reward_loss q_mean q_min q_max lambda k_max"
 METRICS += " terminal_rate"
