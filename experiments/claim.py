@@ -49,7 +49,8 @@ def scores(kind: str, members: list[Row], out: Path, alone: bool, **shared: Any)
     """Some runs' rows of scores.csv. Those that it lacks are trained first."""
     stem = f"{kind}-{shared['env_id']}-{shared['algo']}"
     named = {"-".join([stem, *(f"{key}{x}" for key, x in own.items())]): own for own in members}
-    missing = [name for name in named if name not in publish.read_scores()]
+    kept = publish.read_scores()
+    missing = [name for name in named if name not in kept]
     for team in filter(None, [[name] for name in missing] if alone else [missing]):
         runs = [uhm.Args(**shared, **named[name], run_dir=out / kind / name) for name in team]
         if alone:
