@@ -147,6 +147,14 @@ def test_curves_by_time_sum_each_stretch_and_average_the_seeds(run_eval):
     np.testing.assert_allclose(plot.call_args.args[:2], [[15, 21], [25, 75]])
 
 
+def test_an_algorithm_keeps_its_colour_in_a_panel_that_lacks_another(run_eval):
+    fake_run(0.1, algo="td"), fake_run(0.2), fake_run(0.3, env="scene-noisy")
+    with mock.patch("matplotlib.axes.Axes.plot") as plot, mock.patch("matplotlib.axes.Axes.legend"):
+        run_eval("runs", "--curves", "curves.png")
+    colours = {round(call.args[1][-1]): call.kwargs["color"] for call in plot.call_args_list}
+    assert colours[20] == colours[30] != colours[10]
+
+
 def test_table_keeps_unlike_runs_apart_and_reports_gaps(run_eval):
     fake_run(0.1, task=1), fake_run(0.3, task=2), fake_run(0.9, task=2), fake_run(0.4, seed=1)
     fake_run(0.5, origin="regenerated"), fake_run(0.6, tail_mass=0.1), fake_run(0.7, algo="td")

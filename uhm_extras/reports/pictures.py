@@ -1,6 +1,7 @@
 """A video of an agent's policy, pictures of its horizon model, and the learning curves of runs."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -208,7 +209,9 @@ def curves(groups: list[Group], path: Path, by_time: bool = False) -> None:
     columns = min(len(envs), 3)
     rows = math.ceil(len(envs) / columns)
     figure = new_figure(path, figsize=(5.5 * columns, 4.2 * rows))
+    colours: dict[tuple[str, int], str] = {}  # An algorithm keeps its own from panel to panel.
     for index, env in enumerate(envs):
+        drawn: Counter[str] = Counter()
         axes = figure.add_subplot(rows, columns, index + 1)
         members = [group for group in groups if group.env == env]
         for group, label in zip(members, shared_and_own(members)[1], strict=True):
@@ -219,9 +222,12 @@ def curves(groups: list[Group], path: Path, by_time: bool = False) -> None:
             mean = by_seed.mean(0)
             pooled = [run for runs in group.seeds.values() for run in runs]
             x = [np.mean([run.seconds[s] for run in pooled]) if by_time else s for s in steps]
-            axes.plot(x, mean, "o-", markersize=3, label=as_text(f"{label} (n = {len(by_seed)})"))
+            drawn[algo := group.first.config["algo"]] += 1
+            colour = colours.setdefault((algo, drawn[algo]), f"C{len(colours)}")
+            legend = as_text(f"{label} (n = {len(by_seed)})")
+            axes.plot(x, mean, "o-", markersize=3, color=colour, label=legend)
             deviation = by_seed.std(0, ddof=1) if len(by_seed) > 1 else 0
-            axes.fill_between(x, mean - deviation, mean + deviation, alpha=0.15)
+            axes.fill_between(x, mean - deviation, mean + deviation, color=colour, alpha=0.15)
         is_success = members[0].first.measure == "success"
         axes.set(title=as_text(env), ylabel="success (%)" if is_success else "return")
         axes.set_xlabel("seconds of training" if by_time else "updates")
