@@ -28,8 +28,9 @@ ours, and docs/method.md has their reasons:
                    rise of λ and a falling step size; a flow that predicts the move, is trained on
                    its end point and rounds switches (OffsetFlow); more rows near goals and
                    switches (AugmentedDataset.sample). On the ant and point mazes and cube-single:
-                   SOAP for Adam (Soap), one critic, and other β, λ_f, γ or α. CPU_PRESET has every
-                   number, and --preset paper has none of this.
+                   SOAP for Adam (Soap), one critic, and other β, λ_f, γ or α. The point maze's
+                   flow has a sine layer too. CPU_PRESET has every number, and --preset paper has
+                   none of this.
 """
 
 import difflib
@@ -60,7 +61,7 @@ from zipfile import ZipFile
 import numpy as np
 from filelock import FileLock
 from numpy import ndarray, random
-from torch import cuda
+from torch import arange, cuda, ones
 from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
@@ -74,7 +75,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor, cat, nn, no_grad, tensor, where
+from torch import Tensor, cat, nn, no_grad, randn, tensor, where
 from torch.nn import Buffer, Module, ModuleList
 from torch.optim import Adam
 
@@ -121,7 +122,7 @@ class Batch:
         device: str | None = None,
     ):
         def rows(array: object) -> Tensor:
-            values = torch.as_tensor(array, dtype=torch.float32, device=device)
+            values = torch.as_tensor(array, device=device).float()
             return values.reshape(len(values), -1)
 
         self.observation = rows(observations)
@@ -187,8 +188,9 @@ class Measure:
         return lam, max_horizon(lam, settings.gamma, settings.tail_mass)
 
     def draw(self, uniform: Tensor, lam: Tensor, k_max: Tensor) -> tuple:
-        n = sample_horizon(uniform, lam, self.settings.gamma, k_max)  # (B,) floats
-        return n, *horizon_weights(n, lam, self.settings.gamma, k_max)
+        gamma = self.settings.gamma
+        n = sample_horizon(uniform, lam, gamma, k_max)  # (B,) floats
+        return n, *horizon_weights(n, lam, gamma, k_max)
 
 
 class MLP(Module):
@@ -234,17 +236,17 @@ class Flow(Module):
     def forward(self, x: Tensor, tau: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
         return self.net(x, tau, state, action, n[..., None].log())
 
-    def sample(self, x: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
-        # Euler steps from the noise x to a sample of m(· | s, a, n).
+    def sample(self, x: Tensor, *given: Tensor) -> Tensor:
+        # Euler steps from the noise x to a sample of m, given (s, a, n).
         for index in range(self.steps):
-            tau = torch.full_like(n[..., None], index / self.steps)
-            x = x + self(x, tau, state, action, n) / self.steps
+            tau = torch.full_like(x[..., :1], index / self.steps)
+            x = x + self(x, tau, *given) / self.steps
         return x
 
-    def error(self, x1: Tensor, noise: Noise, state: Tensor, *given: Tensor) -> Tensor:
+    def error(self, x1: Tensor, noise: Noise, *given: Tensor) -> Tensor:
         # How far v is from the straight path between x0 and x1, given (s, a, n).
         x = (1 - noise.tau) * noise.x0 + noise.tau * x1
-        return self(x, noise.tau, state, *given) - (x1 - noise.x0)
+        return self(x, noise.tau, *given) - (x1 - noise.x0)
 
 
 class Critic(Module):
@@ -376,7 +378,7 @@ class UHM(Module):
         action = self.ema.actor.act(batch.next_observation, self.ema.critic, noise.action[0])
         action = where(use_data[..., None], batch.next_action, action)
         # Rows that need no jump make one too, which keeps the shapes fixed. The clamp avoids log 0.
-        jump = self.generate(noise.x0, next_state, action, (n - 1).clamp(min=1))
+        jump = self.generate(noise.x0, next_state, action, (n - 1).clamp(1))
         is_known = (n == 1) | (batch.terminal > 0)
         return where(is_known[..., None], next_state, jump)
 
@@ -405,8 +407,8 @@ class UHM(Module):
     def draw_noise(self, rows: int) -> Noise:
         with self.step.device:
             horizon, coin, tau = torch.rand(3, rows)
-            x0 = torch.randn(rows, self.settings.observation_dim + 1)
-            action = torch.randn(2, rows, self.settings.action_dim)
+            x0 = randn(rows, self.settings.observation_dim + 1)
+            action = randn(2, rows, self.settings.action_dim)
         return Noise(horizon, coin, tau[..., None], x0, action)
 
     def update(self, batch: Batch, losses: Callable | None = None) -> Metrics:
@@ -460,7 +462,7 @@ class Settings(Hyperparameters, Basics):
     batch_size: int = 256  # rows in an update
     reward: Literal["sparse", "dense"] = "sparse"  # -1 until solved, or OGBench's own
     optimizer: Literal["adam", "soap"] = "adam"  # SOAP costs more, and needs fewer updates.
-    flow_output: str = "velocity"  # or offset, which predicts the move
+    flow_output: str = "velocity"  # or offset, which predicts the move; or that, with sines of s
     round_binary: bool = False  # the offset flow rounds switches: observations with two values
     goal_fraction: float = 0.0  # the share of rows from the ten steps before a terminal state
     flip_fraction: float = 0.0  # the share from beside a flip of a switch
@@ -578,10 +580,8 @@ learning_rate = 3e-3
 ema_rate = 0.2
 width = 64
 critics = 1
-flow_steps = 1  # the mean future: a small model's samples drift into the walls
-
-[pointmaze-teleport]  # The mean of a teleporter's exits is no place.
-flow_steps = 2
+flow_output = "sines"
+flow_steps = 3
 
 [antmaze]
 total_steps = 30_000
@@ -604,19 +604,37 @@ ema_rate = 0.1
 """)
 # The least and the most that a number may be. Any closer to 1, float32 would round γ and λ to 1.
 LIMITS = loads("""
-"gamma lambda_final" = [0, 0.999999]
-"tail_mass ema_rate" = [1e-30, 1]
-"beta schedule_fraction goal_fraction flip_fraction decay_fraction" = [0, 1]
-"alpha policy_noise learning_rate eval_episodes" = [0, 1e18]
-"total_steps flow_steps batch_size width reward_width depth critics" = [1, 1e18]
-"dataset_episodes eval_every log_every checkpoint_every" = [1, 1e18]
-"threads" = [1, 1024]
-"task" = [1, 5]
-"seed" = [0, 4294967295]
+gamma = [0, 0.999999]
+lambda_final = [0, 0.999999]
+tail_mass = [1e-30, 1]
+ema_rate = [1e-30, 1]
+beta = [0, 1]
+schedule_fraction = [0, 1]
+goal_fraction = [0, 1]
+flip_fraction = [0, 1]
+decay_fraction = [0, 1]
+alpha = [0, 1e18]
+policy_noise = [0, 1e18]
+learning_rate = [0, 1e18]
+eval_episodes = [0, 1e18]
+total_steps = [1, 1e18]
+flow_steps = [1, 1e18]
+batch_size = [1, 1e18]
+width = [1, 1e18]
+reward_width = [1, 1e18]
+depth = [1, 1e18]
+critics = [1, 1e18]
+dataset_episodes = [1, 1e18]
+eval_every = [1, 1e18]
+log_every = [1, 1e18]
+checkpoint_every = [1, 1e18]
+threads = [1, 1024]
+task = [1, 5]
+seed = [0, 4294967295]
 """)
 CHOICES = loads("""
 preset = ["cpu", "paper"]  # uhm_extras adds more of both.
-flow_output = ["velocity", "offset"]
+flow_output = ["velocity", "offset", "sines"]
 """)
 
 
@@ -684,11 +702,11 @@ def resolve(args: Settings, checked: Any = Settings) -> Settings:
         kind: Any = float | int if setting.type is float else setting.type
         with refusing(f"{setting.name} is {value!r}, and must be of type {setting.type}"):
             require(value in get_args(kind) or isinstance(value, kind))
-        for names, (low, high) in LIMITS.items():
-            if value is not None and setting.name in names.split():
-                require(low <= value <= high, f"{setting.name} must be from {low} to {high}")
+        if value is not None and setting.name in LIMITS:
+            low, high = LIMITS[setting.name]
+            require(low <= value <= high, f"{setting.name} must be from {low} to {high}")
     with refusing(f"torch has no device {args.device}"):
-        torch.ones(1, device=args.device)
+        ones(1, device=args.device)
     return copy(args)
 
 
@@ -724,7 +742,7 @@ class AugmentedDataset(Module):
         self.actions = Buffer(actions)
         self.rewards = Buffer(rewards)
 
-        index = torch.arange(len(states))
+        index = arange(len(states))
         moves = index[successors != index]
         terminal = states[:, -1] > 0
         self.rows: Tensor = Buffer(cat([moves, index[terminal]]))  # Goals teach their 0.
@@ -757,7 +775,7 @@ class AugmentedDataset(Module):
         spread, mean = torch.std_mean(batch.observation, 0)
         spread.clamp_((high - low) / 20)  # Spikes must not tower over the rest.
         scale = where(binary, (high - low) / 2 / BIT, spread.clamp(self.scale_floor))
-        move = (batch.next_observation - batch.observation).std(0) / scale
+        stride = 2 * (batch.next_observation - batch.observation).std(0) / scale
         reward_scale = float(batch.reward.abs().max()) or 1.0
         mean_reward = float(batch.reward.mean()) / reward_scale
         return Units(
@@ -769,7 +787,7 @@ class AugmentedDataset(Module):
             reward_size=abs(mean_reward),
             mean_reward=mean_reward,
             terminal_rate=float(batch.terminal.float().mean()),
-            stride=pad((2 * move).clamp(0.02, 1), (0, 1), value=1),
+            stride=pad(stride.clamp(0.02, 1), (0, 1), value=1),
             binary=pad(binary, (0, 1)),
         )
 
@@ -858,7 +876,7 @@ def read_ogbench(path: Path, args: Settings, env: Any) -> AugmentedDataset:
     at_goal = column("masks") == 0  # Masks and rewards describe s.
     return AugmentedDataset(
         augment(column("observations"), at_goal),
-        torch.arange(count) + ~(at_goal | column("terminals").bool()),  # These are timeouts.
+        arange(count) + ~(at_goal | column("terminals").bool()),  # These are timeouts.
         column("actions"),
         column("rewards").clamp(-1 if args.reward == "sparse" else None, 0),
     )
@@ -885,17 +903,24 @@ class OffsetFlow(Flow):
         super().__init__(settings)
         self.stride = Buffer(units.stride.clone())
         self.rounded = Buffer(units.binary & settings.round_binary, persistent=False)
+        if settings.flow_output == "sines":
+            # The first layer starts with sines of s that are a few moves long, and resolve walls.
+            self.net.has_sine = True
+            size = len(self.stride)
+            next(self.parameters()).data[:, size + 1 : 2 * size + 1] /= (
+                self.stride
+            )  # the weights on s
 
     def forward(self, x: Tensor, tau: Tensor, *given: Tensor) -> Tensor:
         return (super().forward(x, tau, *given) - x) / (1 - tau)  # The net gives the end point.
 
-    def sample(self, x: Tensor, state: Tensor, *given: Tensor) -> Tensor:
-        x = state + self.stride * super().sample(x, state, *given)
+    def sample(self, x: Tensor, *given: Tensor) -> Tensor:
+        x = given[0] + self.stride * super().sample(x, *given)  # What is given begins with s.
         return where(self.rounded, BIT * x.sign(), x)  # The critic never saw half a switch.
 
-    def error(self, x1: Tensor, noise: Noise, state: Tensor, *given: Tensor) -> Tensor:
+    def error(self, x1: Tensor, noise: Noise, *given: Tensor) -> Tensor:
         # The end point's error: v's has a pole at τ = 1.
-        return super().error((x1 - state) / self.stride, noise, state, *given) * (1 - noise.tau)
+        return super().error((x1 - given[0]) / self.stride, noise, *given) * (1 - noise.tau)
 
 
 class Soap(Adam):
@@ -972,7 +997,7 @@ class Agent(UHM):
         self.observations = Scaler(units.observation_centre, units.observation_scale)
         self.actions = Scaler(units.action_centre, units.action_scale)
         self.rewards = Scaler(*tensor([0, units.reward_scale]))
-        self.final_k_max = int(self.measure.schedule(torch.ones(1))[1])
+        self.final_k_max = int(self.measure.schedule(ones(1))[1])
         self.to(args.device)
 
     def aids(self, settings: Settings, units: Units) -> Row:
@@ -982,7 +1007,7 @@ class Agent(UHM):
         )
         return {  # the parts that take the place of the paper's
             "critic": partial(ScaledCritic, units),
-            "flow": partial(OffsetFlow, units) if settings.flow_output == "offset" else Flow,
+            "flow": Flow if settings.flow_output == "velocity" else partial(OffsetFlow, units),
             "optimizer": Soap if settings.optimizer == "soap" else Adam,
         }
 
@@ -1248,12 +1273,13 @@ def fit(
         args.run_dir or f"runs/{name}-{sha256(request.encode()).hexdigest():.8}"
     )
     about = {"data": dataset.summary, "format_version": FORMAT_VERSION}
-    cpu = f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
     config = {
         **plain(vars(args)),
         **about,
         "parts": agent.parts,
-        "hardware": cuda.get_device_name() if on_gpu else cpu,
+        "hardware": cuda.get_device_name()
+        if on_gpu
+        else f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads",
         "code": {"version": __version__, "hash": agent.code},
         "versions": {
             name: package.version
@@ -1291,8 +1317,11 @@ def fit(
         if saved := read(folder):
             theirs = saved.get("identity", {})  # A saved agent has none.
             for key in identity | theirs:
-                old, new = theirs.get(key), identity.get(key)
-                require(old == new, f"{folder} holds another run: {key} was {old}, not {new}")
+                require(
+                    theirs.get(key) == identity.get(key),
+                    f"{folder} holds another run: {key} was {theirs.get(key)}, "
+                    f"not {identity.get(key)}",
+                )
             agent.load_state_dict(saved["weights"])
             agent.optimizer.load_state_dict(agent.optimizer.state_dict() | saved["optimizer"])
             rng.set_rng_state(saved["rng"])

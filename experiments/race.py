@@ -50,7 +50,7 @@ RACES = {
     ),
     "maze": Race(
         {"env_id": "pointmaze-medium-navigate"},
-        *("success", 0.8, 45, 1250, (0.002, 0.004, 0.01), (0.004, 0.03)),
+        *("success", 0.8, 45, 1250, (0.001, 0.004, 0.01), (0.004, 0.03)),
     ),
     "arm": Race(
         {"env_id": "cube-single-noisy", "dataset_episodes": 150},

@@ -141,7 +141,7 @@ def test_every_number_has_limits():
     numbers = {
         x.name for x in fields(uhm.Settings) if x.init and x.type in (int, float, int | None)
     }
-    assert numbers == set(" ".join(uhm.LIMITS).split())
+    assert numbers == set(uhm.LIMITS)
 
 
 def test_help_opens_with_the_basic_flags_and_offers_none_that_the_data_decides(capsys):

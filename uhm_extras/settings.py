@@ -20,7 +20,6 @@ class Extensions:
     heads: int = 1  # past the paper: the actor proposes this many, and Q chooses
     hide_joints: bool | None = False  # past the paper: ignore the joints of OGBench's arm
     landmarks: bool | None = False  # past the paper: see OGBench's objects from the gripper
-    anchor_futures: bool = False  # for 2 or 3 observations: value the nearest real state
     alpha_unit: Literal["return", "effect"] = "return"  # a typical return, or an action's effect
     waves: bool = False  # with up to 4 observations, actor and critic also see random sines of them
     clip_futures: bool = False  # keep generated states and their rewards in the data's range
@@ -53,7 +52,8 @@ class AllSettings(Services, Data, Extensions, uhm.Settings):
     """Every flag. A set and a preset choose the defaults; these are puzzle-3x3-play's."""
 
     preset: Literal["cpu", "paper", "chunked"] = "cpu"  # With --env-id, it sets the other defaults.
-    flow_output: Literal["velocity", "offset", "chances", "guided"] = "velocity"  # what it predicts
+    # what the flow predicts, and how
+    flow_output: Literal["velocity", "offset", "sines", "chances", "guided"] = "velocity"
     began_in: int | None = field(default=None, init=False)  # the format of an older run
     inputs: dict | None = field(default=None, init=False)  # hashes of a parent, policy and parts
 

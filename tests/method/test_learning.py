@@ -74,6 +74,28 @@ def test_by_default_a_jump_goes_where_the_policy_goes_and_keeps_out_of_walls():
     assert 0.9 < reach < 1.1 and in_walls < 0.03 and errors[-1] < 3
 
 
+@slow
+def test_the_point_mazes_flow_keeps_its_jumps_inside_small_pens():
+    """Random walks in 16 closed pens, each 1 wide, between walls as thick. None ever gets out."""
+    rng = np.random.default_rng(0)
+    pens, actions = 2 * rng.integers(0, 4, (400, 1, 2)), rng.uniform(-1, 1, (400, 100, 2))
+    path = [rng.uniform(-0.5, 0.5, (400, 2))]
+    for action in actions.swapaxes(0, 1)[:-1]:
+        path.append((path[-1] + 0.2 * action).clip(-0.5, 0.5))
+    states, actions = (pens + np.stack(path, 1)).reshape(-1, 2), actions.reshape(-1, 2)
+    zeros, timeouts = np.zeros(len(states)), np.arange(len(states)) % 100 == 99
+    arrays = {"observations": states, "actions": actions, "timeouts": timeouts}
+    dataset = Dataset(arrays | {"rewards": zeros - 1, "terminals": zeros})
+    args = Args("pointmaze-medium-navigate", total_steps=1500, device="cpu")
+    with uhm.isolated(args):
+        agent = fitted(dataset, agents.make_agent(args, dataset.units))
+        futures, _ = agent.predict(states, actions, 20)
+    from_centre = np.abs(futures - pens.repeat(100, 0)[:, 0]).max(1)
+    moved = np.abs(futures - states).mean() / np.abs(np.stack(path[20:]) - path[:-20]).mean()
+    assert np.mean(from_centre > 0.6) < 0.03  # The offset flow, with no sines, gives 0.39.
+    assert 0.6 < moved < 1.1  # They do move, although three Euler steps lose some spread.
+
+
 @pytest.fixture(scope="module")
 def chain():
     return Dataset(chain_arrays())

@@ -14,6 +14,7 @@ from helpers import ROOT, command, flags_for, read_log, slow
 from uhm import Args, InputError
 from uhm_extras.commands import sweep
 from uhm_extras.reports import tables
+from uhm_extras.runs.upgrade import upgrade_settings
 
 # Each run was stopped on its way, with these settings and its own.
 SETTINGS = {"device": "cpu", "width": 8, "reward_width": 8, "depth": 2}
@@ -39,6 +40,7 @@ RUNS = {
     "0.3/bf16": CUBE,  # Its answer is that of continuing in fp32.
     "0.3/paper": CUBE | {"preset": "paper"},
     "0.3/chunked": CUBE | {"preset": "chunked"},
+    # It had anchors. Its answer is that of continuing without them.
     "0.3/maze": CUBE | {"env_id": "pointmaze-medium-navigate"},
 }
 
@@ -81,6 +83,17 @@ def test_a_half_finished_run_that_is_named_ends_as_it_would_have(run):
     assert [row["step"] for row in log] == [10, 20, 30, 40]
     returns = [row["return"] for row in log if "return" in row]
     np.testing.assert_allclose(returns, answers.get("returns", []), rtol=1e-3)
+
+
+def test_anchors_are_no_flag_any_more_but_stay_in_the_label_of_a_run_that_had_them():
+    unpack("0.3/maze")
+    configs = {
+        name: json.loads(Path(name, "config.json").read_bytes()) for name in ("maze", "cube")
+    }
+    labels = {name: tables.variant_label(upgrade_settings(x, 2)) for name, x in configs.items()}
+    assert "anchor_futures=True" in labels["maze"] and "anchor" not in labels["cube"]
+    with pytest.raises(InputError, match="no setting anchor_futures"):
+        Args("pointmaze-medium-navigate", anchor_futures=True)
 
 
 def test_an_old_run_refuses_other_settings_and_is_not_found_by_its_hash():

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import uhm
 from uhm import BIT, FLAG, Actor, Agent, Batch, Metrics, Noise, Pair, Row, Settings, Units, require
-from uhm_extras.agents import joints, landmarks, walls, waves
+from uhm_extras.agents import joints, landmarks, waves
 from uhm_extras.agents.caution import cautious
 from uhm_extras.agents.chances import ChanceFlow
 from uhm_extras.agents.cliffs import Cliffs
@@ -37,7 +37,7 @@ class Extended(Agent):
     algo = "uhm"
     has_model = True
     can_walk = True  # Is its future one call of its model?
-    futures_are_logged = False  # The data's own states need no anchor.
+    futures_are_logged = False  # The data's own states need no caution.
 
     def __init__(self, args: Settings, units: Units, **parts: Any):
         args = all_settings(args)
@@ -61,7 +61,6 @@ class Extended(Agent):
         if holds_an_action(units):
             self.actions = Forgiving(units.action_centre, units.action_scale)
         self.has_payoffs = isinstance(self.flow, ChanceFlow)
-        self.move = float(units.stride[:-1].norm()) / 2  # a typical step's length
         self.rounded = nn.Buffer(units.binary & args.rounds, persistent=False)
         # The least and the most so far: of states, of rewards of steps that go on, of all rewards.
         self.seen = nn.Buffer(torch.zeros(2, len(units.stride) + 1))
@@ -95,8 +94,8 @@ class Extended(Agent):
                 partial(with_features, actor, features, 0) if issubclass(actor, Actor) else actor
             )
 
-        flows = {"offset": uhm.OffsetFlow, "chances": ChanceFlow, "guided": GuidedFlow}
-        flow = flows.get(settings.flow_output)
+        flows = {"velocity": None, "chances": ChanceFlow, "guided": GuidedFlow}
+        flow = flows.get(settings.flow_output, uhm.OffsetFlow)
         aids = {
             "actor": actor,
             "critic": critic,
@@ -162,9 +161,7 @@ class Extended(Agent):
         return x
 
     def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> Pair:
-        settings, excess = self.settings, None
-        if settings.anchor_futures and not self.futures_are_logged:
-            x1, excess = walls.anchored(x1, batch.next_observation)
+        settings = self.settings
         reward, q = super().worth(batch, noise, n, x1)
         recurring, any_reward = self.seen[:, -2], self.seen[:, -1]
         if settings.clip_futures:
@@ -176,8 +173,6 @@ class Extended(Agent):
             reward, q = reward + (1 - settings.gamma) * payoff, q + payoff
         if settings.caution and not (settings.policy or self.futures_are_logged):
             q = cautious(q, x1, batch.next_observation)
-        if excess is not None:
-            q = q - walls.STRAYING_COST * self.units.reward_size * excess / self.move
         return reward, q
 
     def step_reward(self, observation: Tensor, action: Tensor) -> Tensor:

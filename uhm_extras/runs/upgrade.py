@@ -30,6 +30,8 @@ def upgrade_settings(stored: Row, version: int) -> Row:
         settings[name] = bool(settings[name])
     for name in "eval_workers", "checkpoint_every", "reward":
         settings[name] = settings[name] or getattr(all_settings({}), name)
+    if not settings.get("anchor_futures"):  # The aid is gone. A run that had it keeps the record.
+        settings.pop("anchor_futures", None)
     if version == 1 and settings["eval_every"] == -(-settings["total_steps"] // 10):
         settings["eval_every"] = None
     return {name: value for name, value in settings.items() if name not in GONE}
