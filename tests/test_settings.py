@@ -175,7 +175,7 @@ def test_another_benchmarks_maze_gets_no_recipe_of_ogbenchs():
 def test_cuda_changes_only_the_device(monkeypatch):
     on_a_cpu = Args("cube-single-play", device="cpu")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch, "ones", mock.Mock())  # which tries the device
+    monkeypatch.setattr(uhm, "ones", mock.Mock())  # which tries the device
     assert Args("cube-single-play") == replace(on_a_cpu, device="cuda")
 
 
