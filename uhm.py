@@ -378,7 +378,7 @@ class UHM(Module):
         action = self.ema.actor.act(batch.next_observation, self.ema.critic, noise.action[0])
         action = where(use_data[..., None], batch.next_action, action)
         # Rows that need no jump make one too, which keeps the shapes fixed. The clamp avoids log 0.
-        jump = self.generate(noise.x0, next_state, action, (n - 1).clamp(1))
+        jump = self.generate(noise.x0, next_state, action, (n - 1).clamp(min=1))
         is_known = (n == 1) | (batch.terminal > 0)
         return where(is_known[..., None], next_state, jump)
 
@@ -462,7 +462,7 @@ class Settings(Hyperparameters, Basics):
     batch_size: int = 256  # rows in an update
     reward: Literal["sparse", "dense"] = "sparse"  # -1 until solved, or OGBench's own
     optimizer: Literal["adam", "soap"] = "adam"  # SOAP costs more, and needs fewer updates.
-    flow_output: str = "velocity"  # or offset, which predicts the move; or that, with sines of s
+    flow_output: str = "velocity"  # offset predicts the move; sines does too, and resolves walls
     round_binary: bool = False  # the offset flow rounds switches: observations with two values
     goal_fraction: float = 0.0  # the share of rows from the ten steps before a terminal state
     flip_fraction: float = 0.0  # the share from beside a flip of a switch
@@ -907,9 +907,7 @@ class OffsetFlow(Flow):
             # The first layer starts with sines of s that are a few moves long, and resolve walls.
             self.net.has_sine = True
             size = len(self.stride)
-            next(self.parameters()).data[:, size + 1 : 2 * size + 1] /= (
-                self.stride
-            )  # the weights on s
+            next(self.parameters()).data[:, size + 1 : 2 * size + 1] /= self.stride  # s's columns
 
     def forward(self, x: Tensor, tau: Tensor, *given: Tensor) -> Tensor:
         return (super().forward(x, tau, *given) - x) / (1 - tau)  # The net gives the end point.

@@ -54,7 +54,7 @@ RACES = {
     ),
     "arm": Race(
         {"env_id": "cube-single-noisy", "dataset_episodes": 150},
-        *("success", 0.7, 45, 1000, (0.01, 0.03, 0.1), (0.03, 0.1)),
+        *("success", 0.7, 100, 1000, (0.01, 0.03, 0.1), (0.03, 0.1)),
     ),
 }
 
