@@ -88,8 +88,8 @@ def test_the_point_mazes_flow_keeps_its_jumps_inside_small_pens():
     dataset = Dataset(arrays | {"rewards": zeros - 1, "terminals": zeros})
     args = Args("pointmaze-medium-navigate", total_steps=1500, device="cpu")
     with uhm.isolated(args):
-        agent = fitted(dataset, agents.make_agent(args, dataset.units))
-        futures, _ = agent.predict(states, actions, 20)
+        fitted(dataset, agents.make_agent(args, dataset.units)).save("agent.pt")
+        futures, _ = uhm.load("agent.pt").predict(states, actions, 20)
     from_centre = np.abs(futures - pens.repeat(100, 0)[:, 0]).max(1)
     moved = np.abs(futures - states).mean() / np.abs(np.stack(path[20:]) - path[:-20]).mean()
     assert np.mean(from_centre > 0.6) < 0.03  # The offset flow, with no sines, gives 0.39.
