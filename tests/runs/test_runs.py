@@ -105,7 +105,7 @@ def test_different_settings_or_data_never_share_a_default_folder():
     assert folders[0] == folders[1] and len(set(folders)) == len(os.listdir("runs")) == 3
 
 
-def test_log_rows_hold_the_mean_metrics_since_the_last_row():
+def test_log_rows_hold_the_mean_metrics_since_the_last_row(as_in_a_run):
     uhm.train(Args(**RUN, run_dir="run"), episodes())
     metrics = run_for(Dataset(episodes()), 40)[1][10:20]
     expected = {key: np.mean([row[key] for row in metrics]) for key in metrics[0]}
