@@ -30,13 +30,8 @@ def score(path: Path, /, episodes: int | None = None, device: str = "cpu") -> No
     agent = uhm.load(path, device)
     args = agent.args
     uhm.require(args.env_id in uhm.ENVIRONMENTS, f"{path} names no OGBench task")
-    episodes = episodes or args.eval_episodes or 50
-    with uhm.make_env(args.env_id, args.task) as env:
-        scores = uhm.evaluate(agent, env, episodes)
-    about = f"{env.spec.id} after {int(agent.step):,} updates, {episodes} episodes"
-    print(f"{about}: success {scores['success']:.1%}, return {scores['return']:.1f}")
-    q, earned = scores["first_q"], scores["discounted_return"]
-    print(f"Q at the first states is {q:.4g}, and the discounted return {earned:.4g}")
+    with uhm.make_env(f"{args.env_id}", args.task) as env:
+        print(uhm.score_line(agent, env, episodes))
 
 
 def main() -> None:

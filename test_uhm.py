@@ -6,7 +6,6 @@ It needs only uhm.py. tests/ has the checks of the loss, the data, runs and the 
 import itertools
 import json
 import math
-import signal
 from pathlib import Path
 from unittest import mock
 
@@ -22,7 +21,7 @@ PRESETS = ["cpu", "paper"]
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(uhm, "urlopen", mock.Mock(side_effect=OSError("tests have no network")))
+    monkeypatch.setattr("urllib.request.urlopen", mock.Mock(side_effect=ConnectionError))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)  # Bit-for-bit comparisons need equal thread counts.
     torch.manual_seed(0)
@@ -68,13 +67,6 @@ def xi_by_definition(nu, gamma):
     )
 
 
-def trained_measure(k, lam, gamma, k_max):
-    """The ξ(k) and ν(k) that uhm's weights stand for, if n has the paper's p_H(k); and that p_H."""
-    chance = (lam * gamma) ** (k - 1) * (k <= k_max) * torch.where(k < k_max, 1 - lam * gamma, 1)
-    w_xi, w_nu = uhm.horizon_weights(k, lam, gamma, k_max)
-    return w_xi * chance, w_nu * chance, chance
-
-
 @pytest.mark.parametrize(("lam", "gamma", "q"), SWEEP)
 def test_measure_and_weights_follow_their_definitions(lam, gamma, q):
     k_max = uhm.max_horizon(double(lam), gamma, q)
@@ -82,7 +74,7 @@ def test_measure_and_weights_follow_their_definitions(lam, gamma, q):
         k_max == uhm.max_horizon(torch.tensor(float(lam)), gamma, q) == least_horizon(lam, gamma, q)
     )
     k = torch.arange(1, k_max + 4, dtype=torch.float64)
-    xi, nu, chance = (part.numpy() for part in trained_measure(k, double(lam), gamma, k_max))
+    xi, nu, chance = (part.numpy() for part in uhm.horizon_measure(k, double(lam), gamma, k_max))
     assert nu.min() >= 0 and nu.sum() <= 1 + 1e-12
     assert chance.sum() == pytest.approx(1)
     np.testing.assert_allclose(nu, [*winsorized_nu(lam, gamma, int(k_max)), 0, 0, 0], atol=1e-12)
@@ -96,7 +88,7 @@ def test_sampled_horizons_fit_their_distribution(lam, gamma, q):
     quantiles = torch.cat([torch.arange(count) / count, torch.tensor([1 - 2**-24])])  # rand's ends
     n = uhm.sample_horizon(quantiles, lam, gamma, k_max)
     assert n.min() == 1 and n.max() <= k_max
-    chance = trained_measure(torch.arange(1, k_max + 1), lam, gamma, k_max)[2]
+    chance = uhm.horizon_measure(torch.arange(1, k_max + 1), lam, gamma, k_max)[2]
     np.testing.assert_allclose(
         n.long().bincount(minlength=int(k_max) + 1)[1:] / count, chance, atol=3 / count
     )
@@ -139,7 +131,7 @@ def test_operator_contracts_to_the_policys_q(kind, seed):
     step, rewards = random_chain(rng)
     if kind == "winsorized":
         xi, nu, _ = map(
-            np.asarray, trained_measure(double(range(1, 9)), double(lam), gamma, double(6))
+            np.asarray, uhm.horizon_measure(double(range(1, 9)), double(lam), gamma, double(6))
         )
     elif kind == "n-step":
         nu = np.array([0, 0, 0, gamma**3])
@@ -168,7 +160,7 @@ def test_gamma_mve_is_td_lambda():
     mve = rewards + geometric_model @ (model_gamma * rewards + (gamma - model_gamma) * q) / (
         1 - model_gamma
     )
-    xi, nu, _ = trained_measure(
+    xi, nu, _ = uhm.horizon_measure(
         double(range(1, 150)), double(model_gamma / gamma), gamma, double(math.inf)
     )
     np.testing.assert_allclose(
@@ -253,23 +245,24 @@ def puzzle_folder(tmp_path_factory):
 def test_a_run_on_the_puzzle_is_scored_stopped_continued_and_loaded(preset, puzzle_folder, capsys):
     settings = {"total_steps": 20, "width": 16, "reward_width": 16, "batch_size": 32}
     settings |= {"eval_every": 20, "eval_episodes": 1, "log_every": 5, "device": "cpu"}
+    settings |= {"checkpoint_every": 4}
     args = uhm.Args("puzzle-3x3-play", preset=preset, dataset_dir=puzzle_folder, **settings)
     update = uhm.Agent.update
 
     def interrupted(agent, *inputs):
-        if agent.step == 12:
-            signal.raise_signal(signal.SIGINT)
+        if agent.step == 14:
+            raise KeyboardInterrupt
         return update(agent, *inputs)
 
     with mock.patch.object(uhm.Agent, "update", interrupted), pytest.raises(KeyboardInterrupt):
         uhm.train(args)
     (folder,) = Path("runs").iterdir()
-    assert uhm.load(folder).step == 13
+    assert uhm.load(folder).step == 12
     capsys.readouterr()
     continued = uhm.train(args)
     lines = capsys.readouterr().out.splitlines()
     assert "puzzle-3x3-play-task4" in lines[0] and f"{preset} preset" in lines[0]
-    assert lines[1:3] == ["data    official; 100 rows", "updates 20 on cpu, 13 done"]
+    assert lines[1:3] == ["data    unofficial; 100 rows", "updates 20 on cpu, 12 done"]
     assert lines[-1].startswith("score   success") and lines[-1].endswith(str(folder))
 
     # Twenty updates solve nothing, and each of the 500 steps costs the buttons that are wrong.

@@ -63,7 +63,7 @@ def ours(race: Race, dataset: Episodes, seed: int, alpha: float) -> Rungs:
     for doublings in range(20):
         length = race.first_rung * 2**doublings
         args = uhm.Args(**race.settings, alpha=alpha, seed=seed, total_steps=length, device="cpu")
-        with uhm.isolated(args):
+        with uhm.isolated(seed):
             start, agent = time.process_time(), make_agent(args, dataset.units)
             for _ in range(length):
                 agent.update(dataset.sample(agent))
@@ -99,7 +99,7 @@ def theirs(race: Race, dataset: Episodes, seed: int, penalty: float | None) -> R
     seconds, done = 0.0, 0
     for doublings in range(20):
         length = race.first_rung * 2**doublings
-        with uhm.isolated(args):
+        with uhm.isolated(seed):
             np.random.seed(seed + length)  # Its batches come from numpy's generator.
             start = time.process_time()
             for _ in range(length - done):

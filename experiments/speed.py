@@ -10,14 +10,12 @@ import argparse
 import contextlib
 import functools
 import io
-import itertools
 import sys
 import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,17 +66,9 @@ def updater(args: uhm.Settings, dataset: uhm.AugmentedDataset, way: Way) -> Call
     if others:
         team = stack.Stack([agent, *others], [dataset] * way.members)
         results = team.updates(way.compile, way.capture)
-    steps = itertools.count(1)
-
-    def update() -> None:
-        next(results)
-        step = next(steps)
-        for member in agent, *others:
-            uhm.refresh(member, step)
-
     for _ in range(5):
-        update()
-    return update
+        next(results)
+    return functools.partial(next, results)
 
 
 def timed(call: Call, count: int, device: str) -> float:
@@ -115,14 +105,13 @@ class Products(TorchDispatchMode):
             self.pairs.append(tuple(factor.detach() for factor in args[-2:]))
         return op(*args, **kwargs or {})
 
-    def update(self, *_: object) -> dict:
+    def update(self) -> dict:
         for pair in self.pairs:
             torch.mm(*pair)
         return {}
 
     def replayer(self, capture: bool) -> Call:
-        agent = SimpleNamespace(update=self.update, losses=None)
-        results = uhm.updates(agent, SimpleNamespace(sample=id), compile=False, capture=capture)
+        results = uhm.replayed(self.update) if capture else iter(self.update, None)
         for _ in range(5):  # past the capture
             next(results)
         return functools.partial(next, results)
@@ -216,7 +205,9 @@ def main(words: list[str]) -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[10**6, 10**7], help="for --scale")
     options = parser.parse_args(words)
     try:
-        with uhm.isolated(uhm.Args(device=options.device, threads=options.threads)):  # as in a run
+        with uhm.isolated(
+            0, uhm.Args(device=options.device).device, options.threads
+        ):  # as in a run
             (compare_sizes if options.scale else compare_paths)(options)
     except uhm.InputError as error:
         sys.exit(f"error: {error}")

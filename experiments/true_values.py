@@ -62,7 +62,9 @@ def main() -> None:
     datasets = [uhm.Dataset(log).to(args.device) for log in logs]
     torch.manual_seed(0)
     agents = [make_agent(args, dataset.units) for dataset in datasets]
-    Stack(agents, datasets).train(compile=len(runs) > 5)
+    results = Stack(agents, datasets).updates(compile=len(runs) > 5, capture=False)
+    for _ in range(args.total_steps):
+        next(results)
     for (world, seed), agent, log in zip(runs, agents, logs, strict=True):
         figures = measure(agent, FIELDS[world], log)
         print(

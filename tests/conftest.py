@@ -1,11 +1,20 @@
+from threading import RLock
+from unittest import mock
+
 import pytest
 
 import uhm
-from test_uhm import isolated  # noqa: F401  # Every test runs seeded, in a folder of its own.
 
 
-@pytest.fixture
-def as_in_a_run():
-    """`train` picks a matrix kernel, which rounds in its own way. A loop beside it must too."""
-    with uhm.isolated(uhm.Args(device="cpu")):
+@pytest.fixture(autouse=True)
+def as_in_a_run(tmp_path, monkeypatch):
+    """Seeded, offline, in a folder of its own, and on the matrix kernel that `train` picks.
+
+    Another kernel rounds differently, so a test's own loop would part from the trainer's.
+    """
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("urllib.request.urlopen", mock.Mock(side_effect=ConnectionError))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    with uhm.isolated(seed=0):
+        monkeypatch.setattr(uhm, "GLOBALS_LOCK", RLock())  # A test may train in other threads.
         yield

@@ -5,7 +5,6 @@ import functools
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +15,6 @@ import pytest
 import torch
 from torch import nn
 
-from test_uhm import CHAIN, CHAIN_REWARDS
 from uhm import Agent, Args, Dataset
 from uhm_extras import agents
 from uhm_extras.agents.extended import has_model
@@ -45,6 +43,32 @@ UNAIDED |= {"cliffs": False, "walkers": 0, "caution": False, "optimizer": "adam"
 UNAIDED |= {"beta": 0.3, "critics": 2, "flow_steps": 8}
 SMALL |= UNAIDED | {"round_binary": False}
 slow = pytest.mark.slow
+
+
+def same_weights(first, second):
+    return all(
+        torch.equal(a, b)
+        for a, b in zip(first.state_dict().values(), second.state_dict().values(), strict=True)
+    )
+
+
+CHAIN = np.array(
+    [
+        [0, 0.7, 0.3, 0, 0],
+        [0, 0, 0, 1, 0],
+        [0.5, 0, 0, 0, 0.5],
+        [0.8, 0, 0, 0, 0.2],
+        [0, 0, 0, 0, 1],
+    ]
+)
+
+
+CHAIN_REWARDS = np.array([-1, -2, -0.5, -1.5])
+
+
+def check_chain_values(agent, gamma):
+    truth = np.linalg.solve(np.eye(4) - gamma * CHAIN[:4, :4], CHAIN_REWARDS)
+    np.testing.assert_allclose(agent.value(np.eye(4), np.zeros((4, 1))), truth, rtol=0.1)
 
 
 def episodes(lengths=(5, 1, 7, 4, 6, 3) * 4):
@@ -234,13 +258,3 @@ def distance_from_the_chain(states, terminal, start, n):
 def method_block():
     source = (ROOT / "uhm.py").read_text(encoding="utf-8")
     return source[source.index("# ===== method begins") : source.index("# ===== method ends")]
-
-
-@contextlib.contextmanager
-def terminating(name):
-    """The signal would end pytest's process. Here it raises KeyboardInterrupt."""
-    handler = signal.signal(getattr(signal, name), signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(getattr(signal, name), handler)

@@ -74,7 +74,6 @@ def run_for(dataset, steps, compile=False, capture=False, **settings):
     """An agent after some updates, and the metrics of each."""
     agent = make_agent(dataset, total_steps=steps, **settings)
     results, rows = trainers_updates(agent, dataset, compile, capture), []
-    for step in range(1, steps + 1):
+    for _ in range(steps):
         rows.append({name: value.item() for name, value in next(results).items()})
-        uhm.refresh(agent, step)
     return agent, rows

@@ -10,8 +10,16 @@ import pytest
 import torch
 
 import uhm
-from helpers import SMALL, chain_arrays, distance_from_the_chain, documented_code, method_block
-from test_uhm import chain_dataset, check_chain_values
+from helpers import (
+    CHAIN,
+    CHAIN_REWARDS,
+    SMALL,
+    chain_arrays,
+    check_chain_values,
+    distance_from_the_chain,
+    documented_code,
+    method_block,
+)
 
 pytestmark = pytest.mark.slow
 STARTS = np.array([[-0.5], [0.0], [0.5]], np.float32)
@@ -67,8 +75,12 @@ def test_n_step_td_learns_the_chains_values_and_its_longest_future():
 
 def test_a_lone_copy_learns_from_rows_that_the_user_links(monkeypatch):
     monkeypatch.setitem(sys.modules, "uhm_extras", None)
-    chain = chain_dataset()
-    rows = chain.states[:, :-1], chain.actions, chain.rewards, chain.states[:, -1] > 0
+    rng, path = np.random.default_rng(0), [0]
+    while len(path) < 20_000:  # One long walk, which begins anew after the terminal state 4.
+        path.append(rng.integers(4) if path[-1] == 4 else rng.choice(5, p=CHAIN[path[-1]]))
+    path, places = torch.tensor(path), torch.cat([torch.eye(4), torch.ones(1, 4)])
+    rewards = torch.tensor([*CHAIN_REWARDS, 0]).float()[path]
+    rows = places[path], 2 * torch.rand(20_000, 1) - 1, rewards, path == 4
     settings = {"gamma": 0.9, "total_steps": 800, "learning_rate": 0.01, "ema_rate": 0.1}
     settings |= {"width": 32, "reward_width": 16, "depth": 2, "decay_fraction": 0.6}
     train_alone = run_example(4, uhm=uhm, torch=torch)["train_alone"]

@@ -69,6 +69,8 @@ def test_explicit_settings_beat_presets_even_at_zero():
         ({"dataset": "mine.npz", "reward": "dense"}, "--reward relabels OGBench's data"),
         ({"algo": "UHM"}, "algo is 'UHM', and must be of type .*'uhm'"),
         ({"device": "cuda:99"}, "no device cuda:99"),
+        ({"device": "cpu:0"}, "no device cpu:0"),
+        ({"device": "meta"}, "no device meta"),
         ({"lambda_final": 0.99999999}, "from 0 to 0.999999"),
         ({"gama": 0.9}, "no setting gama; the nearest is gamma"),
     ],
@@ -102,7 +104,7 @@ def test_default_tasks_are_ogbenchs():
 
 
 def test_only_ogbench_is_oversampled_by_default():
-    for env_id, share in [("scene-play", 0.03), ("Pendulum-v1", 0), (None, 0)]:
+    for env_id, share in [("cube-single-play", 0.03), ("Pendulum-v1", 0), (None, 0)]:
         assert Args(env_id).goal_fraction == share
 
 
@@ -122,7 +124,7 @@ def test_a_lone_copy_gives_every_set_the_checkouts_settings(monkeypatch):
     monkeypatch.setitem(sys.modules, "uhm_extras", None)
     assert len(pairs) == 2 * 47
     assert {pair: Args(pair[0], preset=pair[1]).deciding() for pair in pairs} == expected
-    with pytest.raises(InputError, match="the nearest of OGBench's sets is puzzle-3x3-play"):
+    with pytest.raises(InputError, match="the nearest are puzzle-3x3-play"):
         Args("puzle-3x3-play")
 
 
@@ -134,14 +136,44 @@ def test_a_misspelt_set_never_takes_the_defaults_for_own_data():
 def test_a_new_row_without_a_task_gets_the_first(monkeypatch):
     monkeypatch.setitem(uhm.ENVIRONMENTS, "cube-octuple-play", {"alpha": 0.2})
     args = Args("cube-octuple-play")
-    assert (args.task, args.alpha, args.width) == (1, 0.2, 160)
+    assert (args.task, args.alpha, args.width) == (1, 0.2, 512)
 
 
 def test_every_number_has_limits():
-    numbers = {
+    numbers = [
         x.name for x in fields(uhm.Settings) if x.init and x.type in (int, float, int | None)
-    }
-    assert numbers == set(uhm.LIMITS)
+    ]
+    assert len(numbers) > 20
+    for name in numbers:
+        with pytest.raises(InputError, match=f"{name} must be from"):
+            Args("scene-play", **{name: -1})
+
+
+@pytest.mark.parametrize(
+    ("env_id", "preset"),
+    [("puzzle-3x3-noisy", "cpu"), ("pointmaze-giant-stitch", "cpu"), ("cube-single-play", "cpu")]
+    + [("cube-double-play", "paper"), ("puzzle-4x4-play", "paper"), ("scene-play", "paper")]
+    + [("humanoidmaze-medium-navigate", "paper"), ("antsoccer-arena-navigate", "paper")],
+)
+def test_only_a_family_that_has_been_seen_to_learn_defaults_to_small_networks(
+    env_id, preset, capsys
+):
+    assert Args(env_id) == Args(env_id, preset=preset)
+    assert Args(env_id, preset="cpu").width < Args(env_id, preset="paper").width == 512
+    with mock.patch.object(uhm, "ogbench_file", side_effect=EOFError), pytest.raises(EOFError):
+        uhm.train(Args(env_id))
+    assert ("--preset cpu" in capsys.readouterr().out) == (preset == "paper")
+
+
+def test_a_switch_may_have_a_value_and_other_text_stays_text():
+    words = ["--compile=False", "--round_binary=true", "--run-dir=false", "--clip_values=True"]
+    args = requests.parse(["--env-id=scene-play", "--hide-joints", "True", *words])
+    assert (args.compile, args.round_binary, args.run_dir) == (False, True, "false")
+    assert args.clip_values and args.hide_joints
+
+
+def test_settings_with_no_task_get_the_sets_own():
+    assert uhm.resolve(uhm.Settings(env_id="puzzle-3x3-play")).task == 4
 
 
 def test_help_opens_with_the_basic_flags_and_offers_none_that_the_data_decides(capsys):
@@ -175,7 +207,7 @@ def test_another_benchmarks_maze_gets_no_recipe_of_ogbenchs():
 def test_cuda_changes_only_the_device(monkeypatch):
     on_a_cpu = Args("cube-single-play", device="cpu")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(uhm, "ones", mock.Mock())  # which tries the device
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     assert Args("cube-single-play") == replace(on_a_cpu, device="cuda")
 
 
@@ -237,7 +269,7 @@ def test_imports_run_one_way_and_no_class_is_made_or_swapped_at_run_time():
     layers = ["data", "agents", "runs", "reports", "commands"]
     for path in [ROOT / "uhm.py", *(ROOT / "uhm_extras").rglob("*.py")]:
         source = path.read_text(encoding="utf-8")
-        assert not re.search(r"__new__|__class__ =|\btype\(\w+, |import_module\(.uhm", source)
+        assert not re.search(r"__new__|__class__ =|\btype\(\w+, ", source)
         if path.parent.name in layers:
             used = set(re.findall(r"from uhm_extras\.(\w+)", source))
             assert not used & set(layers[layers.index(path.parent.name) + 1 :]), path

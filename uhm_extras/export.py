@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from uhm import Agent, require, write_whole
-from uhm_extras.data.units import layout_of, undo
+from uhm_extras.data.units import layout_of
 from uhm_extras.optional import optional
 
 
@@ -33,7 +33,7 @@ class Policy(nn.Module):
         observations = self.observations(
             raw if self.origin is None else (raw - self.origin).float()
         )
-        actions = undo(self.actions, self.actor.act(observations, self.critic))
+        actions = self.actions.undo(self.actor.act(observations, self.critic))
         return actions.unflatten(1, (self.chunk, -1)) if self.chunk > 1 else actions
 
 

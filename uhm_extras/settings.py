@@ -1,9 +1,8 @@
 """The settings that uhm.py lacks, the defaults for a user's own data, and the chunked preset."""
 
-import difflib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import uhm
 from uhm import Row, require
@@ -58,15 +57,16 @@ class AllSettings(Services, Data, Extensions, uhm.Settings):
     inputs: dict | None = field(default=None, init=False)  # hashes of a parent, policy and parts
 
     @property
-    def fits_agent(self) -> bool:  # type: ignore[override]
-        is_extended = not vars(Extensions()).items() <= vars(self).items()
+    def is_extended(self) -> bool:
+        """Do these settings ask for more than uhm.Agent has?"""
+        has_extension = not vars(Extensions()).items() <= vars(self).items()
         is_rounded_velocity = self.rounds and self.flow_output == "velocity"
-        return not (is_extended or is_rounded_velocity or self.flow_output in ("chances", "guided"))
+        return has_extension or is_rounded_velocity or self.flow_output in ("chances", "guided")
 
     @property
     def rounds(self) -> bool:
         """Before format 3, the paper's flow rounded switches too."""
-        return self.round_binary and bool(self.began_in or self.flow_output != "velocity")
+        return self.round_binary and (self.began_in in (1, 2) or self.flow_output != "velocity")
 
     def deciding(self) -> Row:
         """No path, and no flag at its default: that makes the run that uhm.py makes without it."""
@@ -108,7 +108,7 @@ def all_settings(args: uhm.Settings | Row) -> AllSettings:
     """A checked copy that has every setting. Attributes of a user's own are kept."""
     settings = AllSettings()  # type: ignore[call-arg]
     vars(settings).update(args if isinstance(args, dict) else vars(args))
-    uhm.resolve(settings, AllSettings)
+    settings = cast(AllSettings, uhm.resolve(settings))
     for name in "chunk", "heads", "time_limit":
         value = getattr(settings, name)
         require(value is None or value >= 1, f"{name} must be at least 1")
@@ -118,12 +118,12 @@ def all_settings(args: uhm.Settings | Row) -> AllSettings:
 
 
 def defaults(env_id: str | None, given: Row) -> Row:
-    """uhm.recipe, for any data and preset."""
-    values = uhm.recipe(env_id, given)
+    """uhm.defaults, for any data and preset."""
+    values = uhm.defaults(env_id, given)
     name = values["env_id"] if "task" in values else ""
     if not name:
         is_paper = given.get("preset") == "paper"
-        values |= {"alpha": 0.03} if is_paper else uhm.CPU_PRESET[""] | OWN_DATA
+        values |= {"alpha": 0.03} if is_paper else uhm.SMALL | OWN_DATA
     for start, changes in CHUNKED_PRESET:
         if given.get("preset") == "chunked" and name.startswith(start):
             values |= changes
@@ -152,7 +152,7 @@ def check_kind(name: str) -> None:
 def check_name(name: str, likeness: float) -> None:
     """Refuse a name that is this much like a set's, and is none."""
     stem = name.split("-singletask")[0].removesuffix("-v0")
-    nearest = difflib.get_close_matches(stem, uhm.ENVIRONMENTS, cutoff=likeness)
-    problem = f"{name} is not an OGBench dataset; the nearest are {', '.join(nearest)}"
+    nearest = uhm.nearest_sets(stem, likeness)
+    problem = f"{name} is not an OGBench dataset; the nearest are {nearest}"
     advice = "" if likeness else ". Other environments need --dataset"
     require(name in uhm.ENVIRONMENTS or not nearest, problem + advice)

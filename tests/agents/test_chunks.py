@@ -19,15 +19,15 @@ from helpers import (
     failing_save,
     make_agent,
     pendulum_sized,
+    same_weights,
     slow,
     standard_batch,
     targets,
 )
 from stand_ins import SyncDetector, run_for, stand_in_for_cuda
-from test_uhm import same_weights
 from uhm import Agent, Args, Dataset, InputError
 from uhm_extras import chunks, export
-from uhm_extras.agents.joints import JOINTS
+from uhm_extras.chunks.joints import JOINTS
 from uhm_extras.settings import all_settings
 
 
@@ -211,7 +211,7 @@ def test_chunks_and_heads_resume_capture_and_never_wait(algo, capsys):
     agent = make_agent(dataset, **settings)
     agent.update(dataset.sample(agent))
     with SyncDetector():
-        agent.update(dataset.sample(agent), agent.losses)  # as the trainer calls it
+        agent.capturable_update(dataset.sample(agent))
 
 
 @slow
@@ -260,7 +260,7 @@ def test_chunks_that_would_lose_most_rows_are_refused_or_reported():
 def test_the_preset_is_never_the_default_and_gives_way_to_flags():
     default = Args("scene-play")
     preset = Args("scene-play", preset="chunked", heads=1)
-    assert (default.preset, preset.chunk, preset.heads) == ("cpu", 5, 1)
+    assert (default.preset, preset.chunk, preset.heads) == ("paper", 5, 1)
 
 
 @pytest.mark.parametrize("env_id", [None, "scene-play", "puzzle-3x3-play", "puzzle-4x4-play"])

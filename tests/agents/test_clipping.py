@@ -3,9 +3,8 @@ import pytest
 import torch
 
 import uhm
-from helpers import SMALL, episodes, fitted, make_agent, slow
+from helpers import SMALL, episodes, fitted, make_agent, same_weights, slow
 from stand_ins import SyncDetector, run_for, stand_in_for_cuda
-from test_uhm import same_weights
 from uhm import Dataset
 from uhm_extras import agents
 from uhm_extras.runs.stack import Stack
@@ -53,7 +52,7 @@ def test_a_clipped_update_can_be_captured(algo, capsys):
     agent = make_agent(dataset, **settings)
     agent.update(dataset.sample(agent))
     with SyncDetector():
-        agent.update(dataset.sample(agent), agent.losses)  # as the trainer calls it
+        agent.capturable_update(dataset.sample(agent))
     with stand_in_for_cuda():
         replayed, _ = run_for(dataset, 8, capture=True, **settings)
     assert same_weights(replayed, run_for(dataset, 8, **settings)[0])

@@ -12,8 +12,7 @@ import torch
 import eval as cli
 import uhm
 from experiments import worlds
-from helpers import ALGOS, TINY, changed, episodes, slow
-from test_uhm import same_weights
+from helpers import ALGOS, TINY, changed, episodes, same_weights, slow
 from uhm import Args, Dataset, InputError
 from uhm_extras.agents import audit
 from uhm_extras.export import export

@@ -7,12 +7,11 @@ import pytest
 import torch
 
 import uhm
-from helpers import ROOT, TINY, episodes, make_agent, slow
+from helpers import ROOT, TINY, episodes, make_agent, same_weights, slow
 from stand_ins import SyncDetector, run_for
-from test_uhm import same_weights
 from uhm import Args, Dataset, InputError
 from uhm_extras import agents, chunks, export
-from uhm_extras.agents.landmarks import Cubes, WithLandmarks
+from uhm_extras.chunks.landmarks import Cubes, WithLandmarks
 from uhm_extras.reports import tables
 from uhm_extras.runs.stack import Stack
 from uhm_extras.runs.upgrade import upgrade_settings

@@ -63,7 +63,8 @@ def fake_run(
 ):
     folder = Path("runs", str(len(list(Path().glob("runs/*")))))
     folder.mkdir(parents=True)
-    config = vars(uhm.Args(env, task=task, seed=seed, device="cpu", run_dir=folder, **settings))
+    settings |= {"task": task, "seed": seed, "preset": "cpu", "device": "cpu", "run_dir": folder}
+    config = vars(uhm.Args(env, **settings))
     config["format_version"] = uhm.FORMAT_VERSION
     config["data"] = {"origin": origin, "rows": 1000, "fingerprint": f"task{task}"}
     (folder / "config.json").write_text(json.dumps(config))
@@ -86,10 +87,8 @@ def test_eval_reproduces_the_last_logged_score(run_eval):
     train("Pendulum-v1", 3, 1, eval_episodes=2, eval_every=2)
     last = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])
     q, earned = last["first_q"], last["discounted_return"]
-    assert run_eval("run").out.splitlines() == [
-        f"Pendulum-v1 after 4 updates, 2 episodes: return {last['return']:.1f}",
-        f"Q at the first states is {q:.4g}, and the discounted return {earned:.4g}",
-    ]
+    scores = f"first_q {q:.5g}, return {last['return']:.5g}, discounted_return {earned:.5g}"
+    assert run_eval("run").out == f"Pendulum-v1 after 4 updates: {scores}, episodes 2\n"
 
 
 def test_an_agent_without_a_simulator_needs_one_named(run_eval):
@@ -97,7 +96,7 @@ def test_an_agent_without_a_simulator_needs_one_named(run_eval):
     with pytest.raises(SystemExit, match="name one with --env-id"):
         run_eval("run")
     assert (
-        "1 episodes: return -"
+        ", return -"
         in run_eval("run/checkpoint.pt", "--env-id", "Pendulum-v1", "--episodes", "1").out
     )
 
@@ -156,12 +155,13 @@ def test_an_algorithm_keeps_its_colour_in_a_panel_that_lacks_another(run_eval):
 
 
 def test_table_keeps_unlike_runs_apart_and_reports_gaps(run_eval):
-    fake_run(0.1, task=1), fake_run(0.3, task=2), fake_run(0.9, task=2), fake_run(0.4, seed=1)
+    fake_run(0.1, task=1), fake_run(0.3, task=2), fake_run(0.3, task=2), fake_run(0.4, seed=1)
+    fake_run(0.9, task=2)  # The same settings gave another score, so something else differs.
     fake_run(0.5, origin="regenerated"), fake_run(0.6, tail_mass=0.1), fake_run(0.7, algo="td")
     unfinished, damaged = fake_run(1, seed=1, task=2, finished=False), fake_run(1, seed=2)
     (damaged / "result.json").write_text("{")
     rows, notes = csv_rows(run_eval)
-    assert sorted(row["mean"] for row in rows) == ["20.0", "40.0", "50.0", "60.0", "70.0"]
+    assert sorted(row["mean"] for row in rows) == ["20.0", "40.0", "50.0", "60.0", "70.0", "90.0"]
     assert {row["paper"] for row in rows if row["mean"] == "70.0"} == {"40"}
     for note in [
         f"unfinished: {unfinished}",

@@ -44,7 +44,7 @@ def test_suites_expand_to_the_papers_100_tasks():
 
 def test_every_named_variant_is_a_different_setting():
     jobs = sweep.expand(
-        sweep.Sweep(["scene-play"], [0], variants=list(sweep.VARIANTS)), ["--algo", "uhm"]
+        sweep.Sweep(["scene-play"], [0], variants=list(sweep.VARIANTS)), ["--preset", "cpu"]
     )
     assert len({tables.variant_label(vars(job.settings)) for job in jobs}) == len(sweep.VARIANTS)
 

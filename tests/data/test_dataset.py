@@ -7,8 +7,18 @@ import pytest
 import torch
 
 import uhm
-from helpers import Trap, episodes, fitted, from_file, make_agent, posix, renamed, save, transitions
-from test_uhm import same_weights
+from helpers import (
+    Trap,
+    episodes,
+    fitted,
+    from_file,
+    make_agent,
+    posix,
+    renamed,
+    same_weights,
+    save,
+    transitions,
+)
 from uhm import Dataset, InputError
 from uhm_extras.data import linking
 

@@ -21,11 +21,11 @@ from helpers import (
     from_file,
     make_agent,
     renamed,
+    same_weights,
     save,
     slow,
     transitions,
 )
-from test_uhm import same_weights
 from uhm import Args, Dataset, InputError
 from uhm_extras.data import formats
 

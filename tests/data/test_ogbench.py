@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import http.server
 import io
 import json
@@ -14,14 +15,25 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
+from urllib.request import urlopen
 
 import numpy as np
 import ogbench
 import pytest
 
 import uhm
-from helpers import ROOT, TINY, command, episodes, flags_for, posix, read_log, slow, transitions
-from test_uhm import same_weights
+from helpers import (
+    ROOT,
+    TINY,
+    command,
+    episodes,
+    flags_for,
+    posix,
+    read_log,
+    same_weights,
+    slow,
+    transitions,
+)
 from uhm import Args, InputError
 from uhm_extras.data import fetch, linking, regenerate
 from uhm_extras.reports import pictures
@@ -54,7 +66,7 @@ def host(monkeypatch):
         requests=[], status=200, body=body.getvalue(), sent=None, announces_length=True
     )
     vars(server).update(mirror_status=404, raw=None, barrier=threading.Barrier(1))
-    monkeypatch.setattr(uhm, "urlopen", urllib.request.urlopen)
+    monkeypatch.setattr(urllib.request, "urlopen", urlopen)
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}/hub")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr("ogbench.utils.DATASET_URL", f"http://127.0.0.1:{server.server_port}")
@@ -99,7 +111,33 @@ def test_a_cut_or_corrupt_download_gets_one_line_a_host_and_is_never_kept(host, 
     vars(host).update(fault(host.body), mirror_status=200)
     with pytest.raises(InputError, match="no host gave the file"):
         find(data_source="official")
-    assert capsys.readouterr().out.count("failed ") == 2 and not list(Path().rglob("*"))
+    assert capsys.readouterr().out.count("failed ") == 2 and not list(Path().glob("data/*"))
+
+
+def test_a_full_disk_is_not_blamed_on_the_host_and_leaves_no_litter(host):
+    full = OSError(errno.ENOSPC, "No space left")
+    with mock.patch.object(os, "fsync", side_effect=full), pytest.raises(OSError, match="No space"):
+        find()
+    assert len(host.requests) == 1 and not os.listdir("data")
+
+
+@pytest.mark.parametrize(
+    ("rows", "mark", "origin"),
+    [
+        (10**6, {}, "official"),
+        (10**6, {"format_version": 1}, "regenerated"),
+        (99, {}, "unofficial"),
+    ],
+)
+def test_only_what_could_be_the_published_set_is_called_official(rows, mark, origin):
+    places, args = np.zeros((rows, 2), np.float32), Args("pointmaze-medium-navigate")
+    arrays = dict.fromkeys(["observations", "actions", "qpos"], places)
+    np.savez("set.npz", **arrays, terminals=np.arange(rows) == rows - 1, **mark)
+    env = uhm.make_env(args.env_id, args.task)
+    assert uhm.read_ogbench(Path("set.npz"), args, env).summary["origin"] == origin
+    np.savez("set.npz", observations=places)
+    with pytest.raises(InputError, match="not in the form of pointmaze.*qpos"):
+        uhm.read_ogbench(Path("set.npz"), args, env)
 
 
 @pytest.mark.parametrize("fault", ["unavailable", "silent"])
@@ -107,9 +145,8 @@ def test_unreachable_hosts_lead_to_regeneration(host, fault, monkeypatch, capsys
     with socket.create_server(("127.0.0.1", 0)) as silent:
         host.status = 503
         if fault == "silent":
-            urlopen = urllib.request.urlopen
             monkeypatch.setattr(
-                uhm, "urlopen", lambda url, timeout: urlopen(url, None, timeout / 99)
+                urllib.request, "urlopen", lambda url, timeout: urlopen(url, None, timeout / 99)
             )
             monkeypatch.setattr(
                 "ogbench.utils.DATASET_URL", f"http://127.0.0.1:{silent.getsockname()[1]}"
@@ -217,6 +254,7 @@ def test_the_command_gets_data_trains_and_evaluates_and_so_does_a_lone_copy(name
         "config.json",
         "metrics.jsonl",
         "result.json",
+        f"uhm-{uhm.Agent.code}.txt",
     ]
     config, result = (
         json.loads((folder / file).read_text()) for file in ("config.json", "result.json")

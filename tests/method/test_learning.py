@@ -8,8 +8,16 @@ import pytest
 
 import uhm
 from experiments import maze_values, true_values, worlds
-from helpers import ALGOS, SMALL, chain_arrays, distance_from_the_chain, fitted, make_agent, slow
-from test_uhm import check_chain_values
+from helpers import (
+    ALGOS,
+    SMALL,
+    chain_arrays,
+    check_chain_values,
+    distance_from_the_chain,
+    fitted,
+    make_agent,
+    slow,
+)
 from uhm import Args, Dataset
 from uhm_extras import agents
 from uhm_extras.runs import requests
@@ -87,7 +95,7 @@ def test_the_point_mazes_flow_keeps_its_jumps_inside_small_pens():
     arrays = {"observations": states, "actions": actions, "timeouts": timeouts}
     dataset = Dataset(arrays | {"rewards": zeros - 1, "terminals": zeros})
     args = Args("pointmaze-medium-navigate", total_steps=1500, device="cpu")
-    with uhm.isolated(args):
+    with uhm.isolated(args.seed):
         fitted(dataset, agents.make_agent(args, dataset.units)).save("agent.pt")
         futures, _ = uhm.load("agent.pt").predict(states, actions, 20)
     from_centre = np.abs(futures - pens.repeat(100, 0)[:, 0]).max(1)

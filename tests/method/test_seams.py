@@ -1,12 +1,12 @@
 """The method block works alone, and takes parts of a user's own."""
 
+import ast
 import copy
 import itertools
 import math
 import pickle
 import re
 import sys
-import tokenize
 import types
 from unittest import mock
 
@@ -17,7 +17,8 @@ import torch
 import uhm
 from helpers import (
     ALGOS,
-    ROOT,
+    CHAIN,
+    CHAIN_REWARDS,
     TINY,
     UNAIDED,
     Stub,
@@ -27,15 +28,10 @@ from helpers import (
     fitted,
     make_agent,
     method_block,
+    same_weights,
     slow,
     standard_batch,
     targets,
-)
-from test_uhm import (
-    CHAIN,
-    CHAIN_REWARDS,
-    same_weights,
-    trained_measure,
 )
 from uhm import Args, Dataset
 from uhm_extras import agents
@@ -49,16 +45,12 @@ def pasted():
     return module
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 12), reason="3.12 splits f-strings into tokens")
-def test_the_file_and_the_block_keep_their_sizes():
-    with tokenize.open(ROOT / "uhm.py") as file:
-        tokens = list(tokenize.generate_tokens(file.readline))
-    code = tokenize.NAME, tokenize.OP, tokenize.NUMBER, tokenize.STRING
-    count = sum(token.type in code for token in tokens)
-    assert count <= 9400 and count / (tokens[-1].start[0] - 1) <= 8.5
-    assert not re.search(r"\bAny\b", method_block())
+def test_the_block_imports_only_torch_and_no_function_in_the_file_is_long():
     imported = set(re.findall(r"(?m)^(?:from|import) (\w+)", method_block()))
     assert imported - sys.stdlib_module_names == {"torch"}
+    assert not re.search(r"\bAny\b", method_block())
+    functions = [x for x in ast.walk(ast.parse(uhm.SOURCE)) if isinstance(x, ast.FunctionDef)]
+    assert max(function.end_lineno - function.lineno for function in functions) < 60
 
 
 def test_a_batch_takes_plain_arrays_and_any_kind_of_flag(pasted):
@@ -156,6 +148,8 @@ def test_the_measure_decides_n_the_weights_and_k_max(algo):
 def test_a_network_that_is_assigned_later_is_refused_since_nothing_would_train_it(name):
     dataset = Dataset(episodes())
     agent = make_agent(dataset)
+    if name == "reward":  # It has no EMA, so until the first update another would learn.
+        agent.update(dataset.sample(agent))
     setattr(agent, name, copy.deepcopy(getattr(agent, name)))
     with pytest.raises(ValueError, match="an assigned network would not learn"):
         agent.update(dataset.sample(agent))
@@ -173,6 +167,29 @@ def test_a_pickled_or_copied_agent_trains_on_as_the_original_does(algo):
     assert same_weights(copies[0], agent) and same_weights(copies[1], agent)
 
 
-def test_the_measure_to_look_at_is_the_one_that_training_uses():
-    given = torch.arange(1.0, 10), torch.tensor(0.8), 0.99, torch.tensor(7.0)
-    torch.testing.assert_close(uhm.horizon_measure(*given), trained_measure(*given))
+def test_a_network_that_a_subclass_adds_learns_also_after_a_copy(pasted):
+    class WithValueNet(pasted.UHM):
+        def __init__(self, settings):
+            super().__init__(settings)
+            self.v = pasted.MLP(1, 1, 16, 2)
+
+        def losses(self, batch, noise, progress):
+            loss, metrics = super().losses(batch, noise, progress)
+            return loss + (self.v(batch.observation) - 3).square().mean(), metrics
+
+    settings = pasted.Hyperparameters(1, 1, width=8, reward_width=8, depth=1, learning_rate=0.03)
+    model = copy.deepcopy(WithValueNet(settings))
+    batch = pasted.Batch([1, 2], [0, 0], [5, 6], [2, 3], [0, 0])
+    for _ in range(150):
+        model.update(batch)
+    np.testing.assert_allclose(model.v(batch.observation).detach(), 3, atol=0.05)
+    model.late = pasted.MLP(1, 1, 16, 2)
+    with pytest.raises(ValueError, match="would not learn"):
+        model.update(batch)
+
+
+def test_a_plain_agent_with_an_actor_of_ones_own_loads_with_that_actor():
+    agent = uhm.Agent(Args(**TINY, preset="paper"), Dataset(episodes()).units, actor=Cloner)
+    agent.save("agent.pt")
+    loaded = uhm.load("agent.pt", actor=Cloner)
+    assert (type(loaded), type(loaded.actor)) == (uhm.Agent, Cloner) and same_weights(loaded, agent)

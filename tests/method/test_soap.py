@@ -8,9 +8,17 @@ import pytest
 import torch
 
 import uhm
-from helpers import TINY, changed, episodes, failing_save, fitted, make_agent, read_log
+from helpers import (
+    TINY,
+    changed,
+    episodes,
+    failing_save,
+    fitted,
+    make_agent,
+    read_log,
+    same_weights,
+)
 from stand_ins import SyncDetector, run_for, stand_in_for_cuda
-from test_uhm import same_weights
 from uhm import Args, Dataset
 from uhm_extras.runs import together
 
@@ -18,17 +26,16 @@ RUN = TINY | {"optimizer": "soap", "total_steps": 50, "log_every": 10, "checkpoi
 
 
 def lone_matrix(rows, columns):
-    """As much of an agent as `refresh` looks at."""
     weight = torch.zeros(rows, columns, requires_grad=True)
     optimizer = uhm.Soap([weight], torch.tensor(0.01), fused=True)
-    return SimpleNamespace(weight=weight, optimizer=optimizer, settings=Args(optimizer="soap"))
+    return SimpleNamespace(weight=weight, optimizer=optimizer)
 
 
 def descend(matrix, gradients, first=1):
     for step, gradient in enumerate(gradients, first):
         matrix.weight.grad = gradient.clone()
         matrix.optimizer.step()
-        uhm.refresh(matrix, step)
+        matrix.optimizer.refresh(step)
     return matrix.optimizer.state[matrix.weight]
 
 
@@ -59,7 +66,9 @@ def test_the_order_and_signs_of_a_basis_change_no_step(monkeypatch):
     usual, shuffled, eigh = lone_matrix(8, 5), lone_matrix(8, 5), torch.linalg.eigh
     descend(usual, gradients)
     mix = torch.eye(5).double()[[3, 0, 4, 1, 2]] * torch.tensor([1, -1, -1, 1, -1])
-    monkeypatch.setattr(torch.linalg, "eigh", lambda moment: (None, eigh(moment)[1] @ mix))
+    monkeypatch.setattr(
+        torch.linalg, "eigh", lambda x: SimpleNamespace(eigenvectors=eigh(x)[1] @ mix)
+    )
     descend(shuffled, gradients)
     torch.testing.assert_close(shuffled.weight, usual.weight)
 
@@ -82,7 +91,16 @@ def test_a_replayed_graph_equals_eager_updates_across_turns(capsys):
     assert same_weights(eager, fitted(dataset, make_agent(dataset, **RUN | {"total_steps": 45})))
     assert not same_weights(eager, run_for(dataset, 45, optimizer="adam")[0])
     with SyncDetector():
-        eager.update(dataset.sample(eager), eager.losses)
+        eager.capturable_update(dataset.sample(eager))
+
+
+def test_an_update_with_given_losses_is_still_soap():
+    dataset = Dataset(episodes())
+    usual = fitted(dataset, make_agent(dataset, **RUN))
+    agent = make_agent(dataset, **RUN)
+    for _ in range(50):
+        agent.update(dataset.sample(agent), agent.losses)
+    assert same_weights(agent, usual)
 
 
 def test_a_run_that_stops_between_turns_continues_bit_for_bit():
@@ -108,7 +126,7 @@ def test_a_stack_continues_bit_for_bit_and_a_diverging_member_stops_no_other():
     none, error = train("beside", 1e18)
     assert none is None and isinstance(error, FloatingPointError)
     assert all(same_weights(uhm.load(name), uhm.load("whole")) for name in ("parts", "beside"))
-    assert "basis" in uhm.read_checkpoint("whole")["optimizer"]["state"][0]
+    assert "basis" in uhm.read_checkpoint("whole")["optimizer"][0]
 
 
 def test_divergence_gives_one_line_and_keeps_the_last_good_checkpoint():

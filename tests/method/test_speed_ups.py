@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._dynamo
 
 import uhm
 from helpers import (
@@ -19,12 +20,10 @@ from helpers import (
     episodes,
     failing_save,
     make_agent,
+    same_weights,
     slow,
 )
 from stand_ins import SyncDetector, run_for, stand_in_for_cuda, trainers_updates
-from test_uhm import (
-    same_weights,
-)
 from uhm import Args, Dataset
 
 
@@ -43,7 +42,7 @@ def test_update_never_waits_for_the_host(algo, preset):
     agent = make_agent(dataset, algo=algo, preset=preset)
     agent.update(dataset.sample(agent))
     with SyncDetector():
-        agent.update(dataset.sample(agent), agent.losses)  # as the trainer calls it
+        agent.capturable_update(dataset.sample(agent))
     assert agent.step == 2
 
 
@@ -81,23 +80,15 @@ def test_every_update_up_to_the_capture_is_on_the_graphs_stream():
         finally:
             active.pop()
 
-    with (
-        stand_in_for_cuda(),
-        mock.patch.multiple(torch.cuda, Stream=object, stream=on),
-        mock.patch.object(torch, "compile"),
-    ):
-        agent = mock.Mock(update=lambda *_: seen.append(tuple(active)) or {})
-        results = uhm.updates(agent, mock.Mock(), True, True)
-        assert len(list(itertools.islice(results, 6))) == 6
-        results.close()
-        assert not active
-    assert len(seen) == 5 and len(set(seen)) == 1 and len(seen[0]) == 1
+    with stand_in_for_cuda(), mock.patch.multiple(torch.cuda, Stream=object, stream=on):
+        for _ in itertools.islice(uhm.replayed(lambda: seen.append(tuple(active))), 6):
+            assert not active  # The caller's own work stays on its own stream.
+    assert len(seen) == 4 and len(set(seen)) == 1 and len(seen[0]) == 1
 
 
 def test_failed_speed_ups_fall_back_with_one_line_each(capsys):
     def broken(*_):
-        torch.rand(1)
-        raise RuntimeError("no C++ compiler\nand a long story")
+        raise torch._dynamo.exc.TorchDynamoException("no C++ compiler\nand a long story")
 
     dataset = Dataset(episodes())
     with (

@@ -10,10 +10,25 @@ import torch
 
 import uhm
 from helpers import ALGOS, UNAIDED, Stub, episodes, make_agent, scrambled, standard_batch, targets
-from test_uhm import least_horizon, winsorized_nu, xi_by_definition
 from uhm import Dataset
 from uhm_extras.agents.extended import has_model
 from uhm_extras.data.formats import flat_arrays
+
+
+def least_horizon(lam, gamma, q):
+    return next(k for k in itertools.count(1) if (lam * gamma) ** k <= q)
+
+
+def winsorized_nu(lam, gamma, k_max):
+    return np.array(
+        [(lam * gamma) ** (k - 1) * (1 - lam if k < k_max else 1) for k in range(1, k_max + 1)]
+    )
+
+
+def xi_by_definition(nu, gamma):
+    return np.array(
+        [gamma**k - nu[: k + 1] @ gamma ** np.arange(k, -1.0, -1) for k in range(len(nu))]
+    )
 
 
 class TableWorld:

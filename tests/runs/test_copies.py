@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 import uhm
-from helpers import ROOT, TINY, command, episodes, flags_for, slow
-from test_uhm import same_weights
+from helpers import ROOT, TINY, command, episodes, flags_for, same_weights, slow
 
 SOURCE = (ROOT / "uhm.py").read_text(encoding="utf-8")
 RUN = TINY | {"env_id": "pointmaze-medium-navigate", "dataset_dir": ".", "total_steps": 6}
@@ -79,7 +78,7 @@ def test_the_five_top_level_files_train_score_and_test_alone():
     assert command("import uhm_extras", script="-c", **alone).returncode == 1
     assert command(*flags_for(**RUN, run_dir="run"), script="uhm.py", **alone).returncode == 0
     scored = command("run", "--episodes", "1", script="eval.py", **alone)
-    assert re.search(r"after 6 updates, 1 episodes: success 0\.0%, return -1000", scored.stdout)
+    assert re.search("after 6 updates: .* success 0, return -1000, .* episodes 1", scored.stdout)
     quick = "operator or (on_the_puzzle and cpu)"
     tested = command("pytest", "test_uhm.py", "-k", quick, script="-m", **alone)
     assert tested.returncode == 0, tested.stdout

@@ -1,6 +1,7 @@
 """A run inside someone's program, on someone's cluster: it takes nothing, and leaves nothing."""
 
 import errno
+import itertools
 import json
 import os
 import random
@@ -15,8 +16,17 @@ import pytest
 import torch
 
 import uhm
-from helpers import TINY, changed, episodes, from_file, pendulum_sized, posix, read_log, save
-from test_uhm import same_weights
+from helpers import (
+    TINY,
+    changed,
+    episodes,
+    from_file,
+    pendulum_sized,
+    posix,
+    read_log,
+    same_weights,
+    save,
+)
 from uhm import Args, InputError
 from uhm_extras.reports import tables
 
@@ -68,6 +78,60 @@ def test_a_run_uses_its_own_number_of_threads():
         args = Args(**RUN, threads=threads, run_dir=f"run{threads}")
         uhm.train(args, episodes(), callback=lambda _: counts.append(torch.get_num_threads()))
     assert counts == [1, 2] and torch.get_num_threads() == 1
+
+
+def test_a_long_run_takes_more_threads_and_keeps_their_number_when_it_continues(monkeypatch):
+    counts = []
+
+    def stop(row):
+        counts.append(torch.get_num_threads())
+        raise KeyboardInterrupt
+
+    for most, given in (3, None), (2, None), (4, 1):
+        monkeypatch.setattr(uhm, "MOST_THREADS", most)
+        args = Args(**TINY, total_steps=20_000, log_every=1, compile=False, threads=given)
+        with pytest.raises(KeyboardInterrupt):
+            uhm.train(changed(args, run_dir="run"), episodes(), callback=stop)
+        assert json.loads(Path("run/config.json").read_text())["threads"] == counts[-1]
+    assert counts == [3, 3, 1]
+
+
+@pytest.mark.parametrize(("cores_had", "threads"), [(1.95, 2), (1.3, 1)])
+def test_threads_give_way_only_on_busy_cores(cores_had, threads, monkeypatch):
+    clock = [0]
+    monkeypatch.setattr(uhm.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(uhm.time, "process_time", lambda: cores_had * clock[0])
+
+    def one_second_each():
+        for index in itertools.count():
+            clock[0] += 1
+            yield index
+
+    torch.set_num_threads(2)
+    assert list(itertools.islice(uhm.giving_way(one_second_each()), 20)) == list(range(20))
+    assert torch.get_num_threads() == threads
+
+
+@pytest.mark.parametrize("backend", ["cuda", "mkldnn"])
+def test_a_precision_set_in_torchs_newer_way_is_put_back(backend):
+    torch.set_float32_matmul_precision("highest")
+    matmul = getattr(torch.backends, backend).matmul
+    matmul.fp32_precision = "tf32"
+    uhm.train(Args(**RUN), episodes())
+    assert matmul.fp32_precision == "tf32"
+
+
+@pytest.mark.parametrize("preset", ["cpu", "paper"])
+def test_an_agent_answers_and_learns_alike_when_torch_defaults_to_float64(preset):
+    arrays = episodes()
+    rows = arrays["observations"], arrays["actions"]
+    usual = uhm.train(Args(**RUN, preset=preset, run_dir="run"), arrays)
+    torch.set_default_dtype(torch.float64)
+    agent, dataset = uhm.load("run"), uhm.Dataset(arrays)
+    assert np.array_equal(agent.act(rows[0]), usual.act(rows[0]))
+    assert np.array_equal(agent.value(*rows), usual.value(*rows))
+    assert agent.predict(*rows, 2)[0].dtype == np.float32
+    assert agent.update(dataset.sample(agent))["critic_loss"].isfinite()
 
 
 def test_evaluate_gives_one_score_and_leaves_every_global_as_it_was():
@@ -125,20 +189,21 @@ def test_a_parent_is_its_content_and_not_its_path():
         uhm.train(args, episodes())
 
 
-def test_a_table_keeps_a_users_parts_apart_and_says_when_it_pools_other_code(monkeypatch):
+def test_a_table_keeps_a_users_parts_and_other_code_apart(monkeypatch):
     class Mine(uhm.Measure):
         pass
 
-    def notes_after(seed, **parts):
+    def labels_after(seed, **parts):
         uhm.train(Args("Pendulum-v1", **RUN, seed=seed, preset="paper"), pendulum_sized(), **parts)
-        groups, notes = tables.group_runs(tables.read_runs(Path("runs"))[0])
-        return sorted(len(group.seeds) for group in groups), " ".join(notes)
+        groups, _ = tables.group_runs(tables.read_runs(Path("runs"))[0])
+        return sorted(group.variant.partition("batch_size=32, ")[2] for group in groups)
 
-    notes_after(0)
-    assert notes_after(1, measure=Mine) == ([1, 1], "")
+    labels_after(0)
+    usual, own = labels_after(1, measure=Mine)
+    assert "Mine" in own and "code" not in usual + own
     monkeypatch.setattr(uhm.Agent, "code", "edited")
-    sizes, notes = notes_after(2)
-    assert sizes == [1, 2] and "trained by different code" in notes and "edited" in notes
+    labels = labels_after(2)
+    assert len(labels) == 3 and sum(label.endswith("code edited") for label in labels) == 1
 
 
 def test_the_stated_versions_are_those_that_were_imported(monkeypatch):
@@ -155,7 +220,7 @@ def test_a_run_needs_no_locks_rebuilds_its_side_files_and_leaves_no_litter():
     with mock.patch("fcntl.flock", side_effect=OSError(errno.ENOLCK, "No locks available")):
         uhm.train(args, episodes())
         whole = {path: path.read_bytes() for path in Path("run").glob("*.json*")}
-        for path in [*whole, Path("run/checkpoint.pt.partial")]:
+        for path in [*whole, Path("run/checkpoint.pt.0123abcd.partial")]:
             path.write_text("{")
         uhm.train(args, episodes())
     assert len(whole) == 3 and {path: path.read_bytes() for path in whole} == whole

@@ -112,7 +112,10 @@ def test_an_old_sweep_does_only_what_is_missing():
     done = command(*words, script=ROOT / "experiments/sweep.py")
     assert done.returncode == 0 and "2 jobs, 1 to do" in done.stdout, done.stdout + done.stderr
     assert "15 done" in Path("runs/sweep/uhm/Pendulum-v1-seed1/output.log").read_text()
-    (group,), _ = tables.group_runs(tables.read_runs(Path("runs/sweep"))[0])
-    assert list(group.seeds) == [0, 1] and len(os.listdir("runs/sweep/uhm")) == 2
+    assert "other code trained 1 of the jobs" in done.stderr
+    groups, _ = tables.group_runs(tables.read_runs(Path("runs/sweep"))[0])
+    assert [list(group.seeds) for group in groups] == [[0], [1]] and len(
+        os.listdir("runs/sweep/uhm")
+    ) == 2
     jobs = sweep.expand(sweep.Sweep(["Pendulum-v1"], seeds=[0, 1]), words[6:])
     assert all(job.is_done() for job in jobs)

@@ -30,11 +30,10 @@ from helpers import (
     pendulum_sized,
     posix,
     read_log,
+    same_weights,
     slow,
-    terminating,
 )
 from stand_ins import run_for
-from test_uhm import same_weights
 from uhm import Agent, Args, Dataset, InputError
 
 RUN = TINY | {"total_steps": 40, "log_every": 10, "checkpoint_every": 15}
@@ -49,7 +48,7 @@ def test_a_full_disk_loses_nothing_and_the_run_continues_bit_for_bit(algo):
         pytest.raises(OSError, match="No space"),
     ):
         uhm.train(changed(args, run_dir="parts"), episodes())
-    assert uhm.load("parts").step == 15 and len(read_log("parts")) == 2
+    assert uhm.load("parts").step == 15 and len(read_log("parts")) == 3
     assert same_weights(uhm.train(changed(args, run_dir="parts"), episodes()), whole)
     assert read_log("parts") == read_log("whole") and same_weights(
         uhm.load("parts/checkpoint.pt"), whole
@@ -63,7 +62,7 @@ def test_finished_and_changed_runs():
     def contents():
         saved = uhm.read_checkpoint("run")
         files = {path: path.read_bytes() for path in Path("run").glob("*.json*")}
-        return files, uhm.plain(saved)
+        return files, uhm.as_json(saved)
 
     before = contents()
     with mock.patch.object(Agent, "update", side_effect=AssertionError):
@@ -84,13 +83,13 @@ def test_a_folder_that_is_no_runs_is_refused_and_left_alone(name):
     assert [path.read_text() for path in Path("mine").glob("[!.]*")] == ["mine"]
 
 
-def test_code_of_ones_own_trains_afresh_unless_a_folder_is_named():
+def test_code_of_ones_own_trains_afresh_and_never_gets_a_finished_runs_answer():
     args = Args(**TINY, total_steps=1, eval_episodes=1, time_limit=2)
     for options in [{"env": Drift}, {"actor": uhm.Actor}, {"measure": uhm.Measure}]:
         first, second = (uhm.train(args, episodes(), **options).args for _ in range(2))
         assert first.run_dir != second.run_dir
-        with mock.patch.object(Agent, "update", side_effect=AssertionError):
-            assert uhm.train(first, episodes(), **options).step == 1
+        with pytest.raises(InputError, match="your own code, which may have changed"):
+            uhm.train(first, episodes(), **options)
 
 
 def test_different_settings_or_data_never_share_a_default_folder():
@@ -105,7 +104,7 @@ def test_different_settings_or_data_never_share_a_default_folder():
     assert folders[0] == folders[1] and len(set(folders)) == len(os.listdir("runs")) == 3
 
 
-def test_log_rows_hold_the_mean_metrics_since_the_last_row(as_in_a_run):
+def test_log_rows_hold_the_mean_metrics_since_the_last_row():
     uhm.train(Args(**RUN, run_dir="run"), episodes())
     metrics = run_for(Dataset(episodes()), 40)[1][10:20]
     expected = {key: np.mean([row[key] for row in metrics]) for key in metrics[0]}
@@ -121,7 +120,7 @@ def test_a_stop_changes_neither_the_logged_speed_nor_the_training_time(monkeypat
         clock[0] += 0.5
         return update(*inputs)
 
-    monkeypatch.setattr(uhm, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(uhm.time, "monotonic", lambda: clock[0])
     monkeypatch.setattr(Agent, "update", half_a_second)
     with failing_save(30, OSError()), pytest.raises(OSError):
         uhm.train(Args(**RUN, run_dir="run"), episodes())
@@ -170,6 +169,9 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(monk
         uhm.train(Args(**RUN, run_dir="run"), episodes())
     agent = uhm.load("run")
     assert agent.step == 15 and all(weight.isfinite().all() for weight in agent.parameters())
+    with pytest.raises(FloatingPointError):  # Nor does a row wait for the next save.
+        uhm.train(Args(**RUN | {"checkpoint_every": 100}, run_dir="rarely"), episodes())
+    assert [row["step"] for row in read_log("rarely")] == [10, 20]
 
 
 def test_bad_checkpoints_are_refused_and_run_no_code():
@@ -181,9 +183,9 @@ def test_bad_checkpoints_are_refused_and_run_no_code():
     weight = agent.actor.head.weight.detach().numpy().tobytes()
     Path("zeroed.pt").write_bytes(Path("agent.pt").read_bytes().replace(weight, bytes(len(weight))))
     for path, message in [
-        ("trap.pt", "damaged"),
+        ("trap.pt", "holds more than tensors"),
         ("cut.pt", "damaged"),
-        ("future.pt", "this or an earlier uhm"),
+        ("future.pt", "from a newer uhm"),
         ("no", "no is missing"),
         ("zeroed.pt", "damaged"),
     ]:
@@ -224,7 +226,7 @@ def test_the_command_continues_after_sigkill_in_a_save_and_after_ctrl_c():
         process.send_signal(signal.SIGINT)
         message = process.stderr.read()
     assert process.returncode == 130 and "same command" in message and "Traceback" not in message
-    assert 50 <= uhm.load("parts").step < 400
+    assert 45 <= uhm.load("parts").step < 400
 
     whole = uhm.train(Args(**settings, run_dir="whole"))
     assert same_weights(uhm.train(Args(**settings, run_dir="parts")), whole)
@@ -270,14 +272,14 @@ def test_tracking_continues_the_same_wandb_run(monkeypatch):
         uhm.train(args, episodes())
     uhm.train(args, episodes())
     wandb.teardown()
-    # A step is saved before its row is logged, so the second start logs that row again.
-    assert [step for _, step in logged] == [10, 20, 20, 30, 40] and exit_codes == [0, 0]
+    # The rows after the last checkpoint come again.
+    assert [step for _, step in logged] == [10, 20, 30, 20, 30, 40] and exit_codes == [0, 0]
     assert {path.name for path in Path("run/wandb").glob("offline-*/*.wandb")} == {
         f"run-{logged[0][0]}.wandb"
     }
 
 
-def test_a_lone_copy_saves_on_ctrl_c_continues_and_names_what_needs_the_extras(monkeypatch):
+def test_a_lone_copy_continues_after_ctrl_c_and_names_what_needs_the_extras(monkeypatch):
     monkeypatch.setitem(sys.modules, "uhm_extras", None)
     walk = np.random.default_rng(0).uniform(-1, 1, (60, 28))
     places = {"observations": walk.cumsum(0), "qpos": walk, "actions": walk[:, :5]}
@@ -293,12 +295,12 @@ def test_a_lone_copy_saves_on_ctrl_c_continues_and_names_what_needs_the_extras(m
     with mock.patch.object(Agent, "update", interrupted), pytest.raises(KeyboardInterrupt):
         uhm.train(args)
     (folder,) = Path("runs").iterdir()
-    assert uhm.read_checkpoint(folder)["weights"]["step"] == 22
+    assert uhm.read_checkpoint(folder)["weights"]["step"] == 15
     assert same_weights(uhm.train(args), whole) and read_log(folder) == read_log("whole")
     with pytest.raises(InputError, match="holds another run"):
         uhm.train(changed(args, beta=0, run_dir="whole"))
     whole.save("saved/checkpoint.pt")
-    with pytest.raises(InputError, match="saved holds another run"):
+    with pytest.raises(InputError, match="saved holds a saved agent, and no run"):
         uhm.train(changed(args, run_dir="saved"))
     for request in [
         lambda: Args(algo="td"),
@@ -364,51 +366,75 @@ def test_an_environment_without_a_time_limit_gets_one(capsys, monkeypatch):
     assert read_log("run")[0]["return"] == -50 and "no time limit" in capsys.readouterr().err
 
 
-@posix
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR2"])
 @pytest.mark.parametrize("eval_every", [20, 40])
-@slow
-def test_a_signal_ends_an_evaluation_and_loses_nothing(name, eval_every):
+def test_ctrl_c_ends_an_evaluation_at_once_and_the_run_continues_bit_for_bit(eval_every):
     args = Args(**RUN, time_limit=5, eval_every=eval_every, eval_episodes=1)
     whole = uhm.train(changed(args, run_dir="whole"), episodes(), env=Drift)
-    signalling = mock.Mock(side_effect=lambda: signal.raise_signal(getattr(signal, name)))
-    with terminating(name), pytest.raises(KeyboardInterrupt):
-        uhm.train(changed(args, run_dir="parts"), episodes(), env=lambda: Drift(signalling))
-    assert signalling.call_count == 1 and uhm.load("parts").step == eval_every
+    stop = mock.Mock(side_effect=KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        uhm.train(changed(args, run_dir="parts"), episodes(), env=lambda: Drift(stop))
+    assert stop.call_count == 1 and uhm.load("parts").step == eval_every // 15 * 15
     assert not Path("parts/result.json").exists()
     assert same_weights(uhm.train(changed(args, run_dir="parts"), episodes(), env=Drift), whole)
     assert read_log("parts") == read_log("whole")
 
 
+def test_a_checkpoint_is_never_a_minute_old(monkeypatch):
+    clock, update, ages = [0.0], Agent.update, []
+
+    def seven_seconds(agent, *inputs):
+        clock[0] += 7
+        ages.append(7 * int(agent.step + 1 - uhm.read_checkpoint("run")["weights"]["step"]))
+        return update(agent, *inputs)
+
+    monkeypatch.setattr(uhm.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(Agent, "update", seven_seconds)
+    uhm.train(Args(**TINY, total_steps=20, run_dir="run"), episodes())
+    assert 7 < max(ages) < 60
+
+
+@pytest.mark.parametrize(
+    ("flag", "success"),
+    [({"task": False, "grasp": True}, 0), ({"task": True}, 1), (np.array([0.0]), 0), (None, 0)]
+    + [("False", None), (np.nan, None), (0.3, None), ([0, 0], None), ({"grasp": False}, None)],
+)
+def test_only_a_true_flag_is_a_success(flag, success):
+    agent, env = make_agent(Dataset(episodes())), Drift()
+    env.step = lambda action: (np.zeros(3), -1, True, False, {"is_success": flag})
+    if success is None:
+        with pytest.raises(InputError, match="environment's success must be True or False"):
+            uhm.evaluate(agent, env, 1)
+    else:
+        assert uhm.evaluate(agent, env, 1)["success"] == success
+
+
 @posix
-def test_a_preempted_job_is_saved_at_both_signals_and_then_requeued_by_submitit(monkeypatch):
+def test_a_preempted_job_is_requeued_by_submitit_and_has_a_checkpoint():
     submitit = pytest.importorskip("submitit")
-    requeued_at, seen = [], []
+    requeued_at = []
     job = mock.Mock(global_rank=0, _usr_sig=lambda: signal.SIGUSR2)
     job._requeue = lambda _: requeued_at.append(int(uhm.load("run").step))
     delayed = mock.Mock(_timeout_min=60, _timeout_countdown=3, function=object())
 
     def preempt(row):  # Slurm sends SIGTERM first, and the signal to requeue later.
-        seen.append(int(uhm.load("run").step))
         signal.raise_signal(signal.SIGTERM if row["step"] == 10 else signal.SIGUSR2)
 
     handlers = {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGCONT, signal.SIGUSR2)}
     submitit.JobEnvironment._handle_signals(job, mock.Mock(), delayed)
     try:
         with pytest.raises(SystemExit):
-            args = Args(**RUN | {"checkpoint_every": 100}, run_dir="run")
-            uhm.train(args, episodes(), callback=preempt)
+            uhm.train(Args(**RUN, run_dir="run"), episodes(), callback=preempt)
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    assert (seen, requeued_at) == ([0, 11], [21])
+    assert requeued_at == [15]
 
 
 def test_a_second_run_in_a_folder_is_refused_while_the_first_goes_on():
     args, refusals = Args(**RUN, run_dir="run"), []
 
     def intrude(row):
-        with pytest.raises(InputError, match="another process is running in run") as refusal:
+        with pytest.raises(InputError, match=r"running in run; .* delete .*run.\.lock") as refusal:
             uhm.train(args, episodes())
         refusals.append(refusal)
 
@@ -441,10 +467,32 @@ def test_a_run_states_its_method_and_code_and_prints_plain_lines(capsys):
     uhm.train(args, pendulum_sized())
     output = capsys.readouterr()
     assert "cpu preset, alpha 0.5, gamma 0.99" in output.out
-    assert re.findall(r"(?m)^step (\d+), ", output.out) == ["10", "20", "30", "40"]
+    assert re.findall(r"(?m)^step (\d+)/40, \d+:\d\d left, ", output.out) == [
+        "10",
+        "20",
+        "30",
+        "40",
+    ]
     assert output.err == "" and "\r" not in output.out
     code = json.loads(Path("run/config.json").read_text())["code"]
-    assert code["version"] == uhm.__version__ and len(code["hash"]) == 8
+    assert code["version"] == uhm.__version__ and code["hash"].startswith(Agent.code)
+    assert Path(f"run/uhm-{code['hash']}.txt").read_bytes() == (ROOT / "uhm.py").read_bytes()
+    last = output.out.splitlines()[-1]
+    assert re.fullmatch(r"score   return -[\d.]+, after 00:\d\d of training, in run", last)
+
+
+def test_a_terminal_gets_a_bar(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    uhm.train(Args(**RUN), episodes())
+    assert re.search(r"\| +\d+/40 \[\d+:\d\d<\d+:\d\d", capsys.readouterr().err)
+
+
+def test_returns_in_different_rewards_say_so():
+    row = {"return": -900, "discounted_return": -80}
+    labelled = "return (dense) -900, discounted_return (sparse) -80"
+    assert uhm.describe(row, Args("puzzle-3x3-play")) == labelled
+    for args in Args("puzzle-3x3-play", reward="dense"), Args("antmaze-large-navigate"), Args():
+        assert uhm.describe(row, args) == "return -900, discounted_return -80"
 
 
 @slow

@@ -4,7 +4,6 @@ import functools
 import itertools
 import json
 import os
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -19,13 +18,11 @@ from helpers import (
     failing_save,
     flags_for,
     pendulum_sized,
-    posix,
     read_log,
+    same_weights,
     slow,
-    terminating,
 )
 from stand_ins import SyncDetector, stand_in_for_cuda
-from test_uhm import same_weights
 from uhm import Args, Dataset, InputError
 from uhm_extras import chunks
 from uhm_extras.agents import make_agent
@@ -49,6 +46,7 @@ def team(device="cpu", **settings):
         datasets.append(chunks.chunked(dataset, settings.get("chunk", 1), 0.99).to(device))
         own = {"alpha": 0.1**seed, "learning_rate": 1e-3 * (1 + seed), "device": device}
         own |= {"ema_rate": 0.05 + 0.2 * seed, "lambda_final": 0.5 + 0.15 * seed}
+        own |= {"optimizer": "adam"}  # SOAP's first moments lack rank, so rounding picks a basis.
         torch.manual_seed(seed)
         members.append(
             make_agent(Args(**TINY | own, total_steps=8, **settings), datasets[-1].units)
@@ -173,7 +171,7 @@ def test_no_members_training_time_includes_an_evaluation(monkeypatch):
         clock[0] += 100
         return {"return": 0.0}
 
-    monkeypatch.setattr(uhm, "monotonic", lambda: clock[0] + 1e-9 * next(ticks))
+    monkeypatch.setattr(uhm.time, "monotonic", lambda: clock[0] + 1e-9 * next(ticks))
     monkeypatch.setattr(uhm, "evaluate", evaluate)
     settings = RUN | {"env_id": "Pendulum-v1", "eval_every": 20}
     together.train([Args(**settings, seed=n, run_dir=f"run{n}") for n in (0, 1)], pendulum_sized())
@@ -183,19 +181,21 @@ def test_no_members_training_time_includes_an_evaluation(monkeypatch):
     )
 
 
-@posix
-@slow
-def test_a_signal_saves_every_member_at_one_step_and_they_continue_bit_for_bit():
+def test_time_saves_every_member_at_one_step_and_they_continue_bit_for_bit(monkeypatch):
     def members(name):
         return [Args(**RUN, seed=seed, run_dir=f"{name}{seed}") for seed in range(3)]
 
-    def stop(row):
-        if row["step"] == 20:
-            signal.raise_signal(signal.SIGTERM)
+    clock, ticks = [0], itertools.count()
+    monkeypatch.setattr(uhm.time, "monotonic", lambda: clock[0] + 1e-9 * next(ticks))
 
-    with terminating("SIGTERM"), pytest.raises(KeyboardInterrupt):
-        together.train(members("cut"), episodes(), callback=stop)
-    assert [uhm.load(f"cut{seed}").step for seed in range(3)] == [21] * 3
+    def wait(row):
+        clock[0] += 11 * (row["step"] == 20)
+        if row["step"] == 30:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        together.train(members("cut"), episodes(), callback=wait)
+    assert [uhm.load(f"cut{seed}").step for seed in range(3)] == [20] * 3
     for name in ("cut", "whole"):
         together.train(members(name), episodes())
     assert all(same_weights(uhm.load(f"cut{n}"), uhm.load(f"whole{n}")) for n in range(3))

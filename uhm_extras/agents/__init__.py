@@ -12,7 +12,7 @@ def agent_class(args: uhm.Settings, units: Units, has_own_parts: bool = False) -
     settings = all_settings(args)
     if settings.algo != "uhm":
         return BASELINES[settings.algo]
-    is_plain = settings.fits_agent and type(units) is Units and not has_own_parts
+    is_plain = not settings.is_extended and type(units) is Units and not has_own_parts
     is_plain = is_plain and not holds_an_action(units)
     return Agent if is_plain else Extended
 

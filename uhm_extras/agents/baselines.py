@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from uhm import Batch, Measure, Noise, Pair, Row, Units, augment, require
+from uhm import Batch, Measure, Noise, Row, Units, augment, require
 from uhm_extras.agents.extended import Extended
 
 
@@ -50,10 +50,10 @@ class TD(Extended):
     has_model = can_walk = False
     futures_are_logged = True
 
-    def aids(self, settings: Any, units: Units) -> Row:
+    def choose_parts(self, settings: Any, units: Units, given: Row) -> Row:
         problem = "--algo td always looks one step ahead: it takes no measure"
-        require("measure" not in self.own_parts, problem)
-        return super().aids(settings, units) | NO_MODEL | {"measure": OneStep}
+        require("measure" not in given, problem)
+        return super().choose_parts(settings, units, given) | NO_MODEL | {"measure": OneStep}
 
     def future(self, batch: Batch, noise: Noise, n: Tensor) -> Tensor:
         return augment(batch.next_observation, batch.terminal)
@@ -66,8 +66,8 @@ class DTD(Extended):
     has_model = can_walk = False
     futures_are_logged = True
 
-    def aids(self, settings: Any, units: Units) -> Row:
-        return super().aids(settings, units) | NO_MODEL
+    def choose_parts(self, settings: Any, units: Units, given: Row) -> Row:
+        return super().choose_parts(settings, units, given) | NO_MODEL
 
     def standardise(self, batch: Batch) -> Batch:
         require(hasattr(batch, "source"), "--algo dtd needs trajectories: use Dataset.sample")
@@ -88,7 +88,7 @@ class DTD(Extended):
     def future(self, batch: Batch, noise: Noise, n: Tensor) -> Tensor:
         return at_step(cast(Trajectory, batch).later_states, n)
 
-    def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> Pair:
+    def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> tuple[Tensor, Tensor]:
         """A trajectory's last state pays (1 - γ) Q for ever. For any measure, that caps n there."""
         batch = cast(Trajectory, batch)
         q = super().worth(batch, noise, n, x1)[1]
@@ -140,10 +140,10 @@ class GHM(Extended):
     algo = "ghm"
     can_walk = False
 
-    def aids(self, settings: Any, units: Units) -> Row:
+    def choose_parts(self, settings: Any, units: Units, given: Row) -> Row:
         problem = "--algo ghm models the geometric measure, and no other"
-        require("measure" not in self.own_parts, problem)
-        return super().aids(settings, units) | {"measure": Geometric}
+        require("measure" not in given, problem)
+        return super().choose_parts(settings, units, given) | {"measure": Geometric}
 
     def future(self, batch: Batch, noise: Noise, n: Tensor) -> Tensor:
         return super().future(batch, noise, n.clamp(max=2))  # The flow then gets an n of 1.

@@ -32,30 +32,32 @@ class ChanceFlow(OffsetFlow):
         logits = self.head(state, action, n[..., None].log(), phases.sin() / 2, phases.cos() / 2)
         return (SHARPNESS * logits).log_softmax(-1)
 
-    def sample(self, x: Tensor, *given: Tensor) -> Tensor:
-        chances = self.log_chances(*given).exp()
+    def sample(self, x: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
+        chances = self.log_chances(state, action, n).exp()
         flag = (torch.special.ndtr(x[..., -1:]) > chances.cumsum(-1)[..., :2]).sum(-1)
-        return augment((given[0] + self.stride * self.move(x, *given))[..., :-1], flag)
+        return augment((state + self.stride * self.move(x, state, action, n))[..., :-1], flag)
 
-    def move(self, x: Tensor, *given: Tensor) -> Tensor:
+    def move(self, x: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
         """From noise to a move in strides, by Adams-Bashforth: Euler's steps shrink the spread."""
         previous = None
         for index in range(self.steps):
-            velocity = self(x, torch.full_like(x[..., :1], index / self.steps), *given)
+            velocity = self(x, torch.full_like(x[..., :1], index / self.steps), state, action, n)
             x = x + (velocity if previous is None else 1.5 * velocity - 0.5 * previous) / self.steps
             previous = velocity
         return x
 
-    def error(self, x1: Tensor, noise: Noise, *given: Tensor) -> Tensor:
+    def error(self, x1: Tensor, noise: Noise, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
         """Its squares sum to the flow's loss, in rows that go on, plus the head's cross-entropy."""
         flag = x1[..., -1:] / FLAG
         truth = (1 - (flag - torch.arange(3, device=flag.device)).abs()).relu()  # a mix of two
-        surprise = -(truth * self.log_chances(*given)).sum(-1, keepdim=True)
-        errors = [x[..., :-1] * (flag == 0) for x in self.move_errors(x1, noise, *given)]
+        surprise = -(truth * self.log_chances(state, action, n)).sum(-1, keepdim=True)
+        errors = [x[..., :-1] * (flag == 0) for x in self.move_errors(x1, noise, state, action, n)]
         return torch.cat([*errors, (surprise + 1e-9).sqrt()], dim=-1)
 
-    def move_errors(self, x1: Tensor, noise: Noise, state: Tensor, *given: Tensor) -> list[Tensor]:
-        error = super().error(x1, noise, state, *given)
+    def move_errors(
+        self, x1: Tensor, noise: Noise, state: Tensor, action: Tensor, n: Tensor
+    ) -> list[Tensor]:
+        error = super().error(x1, noise, state, action, n)
         return [error / (1 - noise.tau).clamp(min=0.2)]  # The late steps decide the spread.
 
     def split_payoffs(self, batch: Batch, seen: Tensor) -> Batch:

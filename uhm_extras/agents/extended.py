@@ -12,28 +12,31 @@ import torch
 from torch import Tensor, nn
 
 import uhm
-from uhm import BIT, FLAG, Actor, Agent, Batch, Metrics, Noise, Pair, Row, Settings, Units, require
-from uhm_extras.agents import joints, landmarks, waves
+from uhm import BIT, FLAG, Actor, Agent, Batch, Metrics, Noise, Row, Settings, Units, require
+from uhm_extras.agents import waves
 from uhm_extras.agents.caution import cautious
 from uhm_extras.agents.chances import ChanceFlow
 from uhm_extras.agents.cliffs import Cliffs
 from uhm_extras.agents.features import with_features
 from uhm_extras.agents.given import Given
 from uhm_extras.agents.guided import GuidedFlow
-from uhm_extras.agents.heads import Heads
 from uhm_extras.agents.walkers import Walked, Walkers
+from uhm_extras.chunks import joints, landmarks
+from uhm_extras.chunks.heads import Heads
 from uhm_extras.data.units import Forgiving, holds_an_action, layout_of, vectors
 from uhm_extras.settings import AllSettings, all_settings
 
-BLOCK = 2048  # rows that are answered at once, so that their activations stay in the cache
-SOURCES = [Path(__file__).parents[1] / "chunks.py", *sorted(Path(__file__).parent.glob("*.py"))]
+SOURCES = sorted(
+    file for name in ("agents", "chunks") for file in Path(__file__).parents[1].glob(f"{name}/*.py")
+)
+SOURCE = "".join(file.read_text("utf-8") for file in SOURCES)
 
 
 class Extended(Agent):
     """With chunks, `value` and `predict` take whole ones, (N, chunk, A), and n counts chunks."""
 
     settings: AllSettings
-    code = sha256(b"".join([uhm.SOURCE, *map(Path.read_bytes, SOURCES)])).hexdigest()[:8]
+    code = f"{Agent.code}-{sha256(SOURCE.encode()).hexdigest()[:4]}"
     algo = "uhm"
     has_model = True
     can_walk = True  # Is its future one call of its model?
@@ -55,9 +58,8 @@ class Extended(Agent):
         if args.hide_joints:
             units = joints.hidden(units, args.env_id or "")
 
-        self.own_parts = parts  # `aids` fits them out.
-        super().__init__(args, units)
-        self.parts = sorted(self.parts + [part.__name__ for part in parts.values()])
+        self.has_own_actor = "actor" in parts
+        super().__init__(args, units, **parts)
         if holds_an_action(units):
             self.actions = Forgiving(units.action_centre, units.action_scale)
         self.has_payoffs = isinstance(self.flow, ChanceFlow)
@@ -67,12 +69,22 @@ class Extended(Agent):
         size = self.settings.observation_dim
         self.cliffs = Cliffs(size) if args.cliffs and args.terminal_flag else None
         self.walkers = Walkers(args.walkers, size) if args.walkers and self.can_walk else None
-        self.to(args.device)
+        self.to(args.device, torch.float32)
         self.eval()  # A user's actor may have dropout or batch norm, which only its loss may use.
 
-    def aids(self, settings: Any, units: Units) -> Row:
-        settings.gamma **= settings.chunk  # Only the networks' copy changes.
-        actor: Any = self.own_parts.get("actor", Actor)
+    def check_fit(self, settings: Settings, units: Units) -> None:
+        """It takes any."""
+
+    @property
+    def args(self) -> Settings:
+        args = super().args
+        args.gamma = self.layout.gamma or args.gamma  # of a step, where the networks' is of a chunk
+        return args
+
+    def choose_parts(self, settings: Any, units: Units, given: Row) -> Row:
+        settings.gamma **= settings.chunk
+        parts = super().choose_parts(settings, units, {})
+        actor: Any = given.get("actor", Actor)
         if settings.policy:
             require(actor is Actor, "a given policy replaces the actor, so it cannot go with yours")
             actor = Given
@@ -87,22 +99,14 @@ class Extended(Agent):
             features = partial(landmarks.WithLandmarks, settings.env_id or "", units)
         elif settings.waves and settings.observation_dim <= waves.LARGEST:
             features = partial(waves.WithWaves, settings.observation_dim)
-        critic: Callable = partial(uhm.ScaledCritic, units)
         if features:
-            critic = partial(with_features, critic, features, settings.action_dim)
-            actor = (
-                partial(with_features, actor, features, 0) if issubclass(actor, Actor) else actor
-            )
+            parts["critic"] = partial(with_features, parts["critic"], features, settings.action_dim)
+            if issubclass(actor, Actor):
+                actor = partial(with_features, actor, features, 0)
 
-        flows = {"velocity": None, "chances": ChanceFlow, "guided": GuidedFlow}
-        flow = flows.get(settings.flow_output, uhm.OffsetFlow)
-        aids = {
-            "actor": actor,
-            "critic": critic,
-            "flow": partial(flow, units) if flow else uhm.Flow,
-            "optimizer": uhm.Soap if settings.optimizer == "soap" else torch.optim.Adam,
-        }
-        return aids | {name: part for name, part in self.own_parts.items() if name != "actor"}
+        if flow := {"chances": ChanceFlow, "guided": GuidedFlow}.get(settings.flow_output):
+            parts["flow"] = partial(flow, units)
+        return parts | given | {"actor": actor}
 
     # ----- The update -----
 
@@ -125,12 +129,12 @@ class Extended(Agent):
             self.walkers.advance(self, cast(Walked, batch))
         return batch
 
-    def update(self, batch: Batch, losses: Any = None) -> Metrics:
-        if "actor" not in self.own_parts:
-            return super().update(batch, losses)
+    def capturable_update(self, batch: Batch, losses: Any = None) -> Metrics:
+        if not self.has_own_actor:
+            return super().capturable_update(batch, losses)
         self.actor.train()
         try:
-            metrics = super().update(batch, losses)
+            metrics = super().capturable_update(batch, losses)
         finally:
             self.actor.eval()
         for followed, online in zip(self.ema.actor.buffers(), self.actor.buffers(), strict=True):
@@ -147,12 +151,12 @@ class Extended(Agent):
             loss = loss + (q - walked.walker_target).square().mean() / 2
         return loss, metrics
 
-    def generate(self, x0: Tensor, *given: Tensor) -> Tensor:
+    def generate(self, x0: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
         if self.has_payoffs:  # Its flag has a second height, for the best that an ending pays.
-            x = self.ema.flow.sample(x0, *given)
+            x = self.ema.flow.sample(x0, state, action, n)
             x = uhm.augment(x[..., :-1], x[..., -1] / FLAG * self.settings.terminal_flag)
         else:
-            x = super().generate(x0, *given)
+            x = super().generate(x0, state, action, n)
         x = torch.where(self.rounded, BIT * x.sign(), x)
         if self.cliffs:
             x = uhm.augment(x[..., :-1], (x[..., -1] / FLAG).maximum(self.cliffs(x[..., :-1])))
@@ -160,7 +164,7 @@ class Extended(Agent):
             x = torch.cat([x[..., :-1].clamp(*self.seen[:, :-2]), x[..., -1:]], dim=-1)
         return x
 
-    def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> Pair:
+    def worth(self, batch: Batch, noise: Noise, n: Tensor, x1: Tensor) -> tuple[Tensor, Tensor]:
         settings = self.settings
         reward, q = super().worth(batch, noise, n, x1)
         recurring, any_reward = self.seen[:, -2], self.seen[:, -1]
@@ -191,31 +195,21 @@ class Extended(Agent):
 
     # ----- Questions -----
 
-    def read(self, observations: Any, actions: Any) -> Pair:
+    def read(self, observations: Any, actions: Any) -> tuple[Tensor, Tensor]:
         if self.layout.chunk > 1 and np.size(actions) % self.settings.action_dim == 0:
             actions = np.reshape(actions, (-1, self.settings.action_dim))
         return super().read(vectors(observations, self.units), actions)
 
-    @torch.no_grad()
     def plan(self, observations: Any) -> np.ndarray:
-        observation = self.observations.read(vectors(observations, self.units))
-        blocks = torch.atleast_2d(observation).split(BLOCK)
-        actions = torch.cat([self.actor.act(block, self.critic) for block in blocks])
-        shape = *observation.shape[:-1], self.layout.chunk, actions.shape[-1] // self.layout.chunk
-        return self.actions.write(actions).reshape(shape)
+        actions = super().act(vectors(observations, self.units))
+        chunk = self.layout.chunk
+        return actions.reshape(*actions.shape[:-1], chunk, actions.shape[-1] // chunk)
 
     def act(self, observations: Any) -> np.ndarray:
         if self.layout.chunk > 1:
             problem = "act gives only the first action of a chunk, which scores worse"
             warnings.warn(f"{problem}: use `for action in agent.plan(observation)`", stacklevel=2)
         return self.plan(observations)[..., 0, :]
-
-    @torch.no_grad()
-    def value(self, observations: Any, actions: Any) -> np.ndarray:
-        observation, action = self.read(observations, actions)
-        blocks = (torch.atleast_2d(x).split(BLOCK) for x in (observation, action))
-        q = torch.cat([self.critic(*block).mean(0) for block in zip(*blocks, strict=True)])
-        return self.rewards.write(q.reshape(observation.shape[:-1]))
 
     def predict(self, observations: Any, actions: Any, n: Any) -> tuple:
         require(self.algo == "uhm", f"predict needs a horizon model, and {self.algo} trains none")

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from uhm import Agent, Batch, Hyperparameters, InputError, Units, refusing, require
-from uhm_extras.data.units import layout_of, undo
+from uhm import Agent, Batch, Hyperparameters, InputError, Units, require
+from uhm_extras.data.units import layout_of
 from uhm_extras.optional import optional
 
 Policy = Callable[[Tensor], Any]  # raw float32 observations (N, O) to raw actions (N, A)
@@ -64,7 +64,7 @@ def follow(agent: Any, policy: Policy) -> None:
 
     @torch.no_grad()
     def choose(observation: Tensor) -> Tensor:
-        chosen = as_deployed(policy, undo(observations, observation.to(device)))
+        chosen = as_deployed(policy, observations.undo(observation.to(device)))
         chosen = torch.as_tensor(chosen, dtype=torch.float32, device=device)
         shape = len(observation), len(actions.scale)
         problem = f"the policy must give actions of shape {shape}, not {tuple(chosen.shape)}"
@@ -81,7 +81,7 @@ def agents_policy(other: Agent, path: Path, units: Units) -> Policy:
     require(size == theirs, f"{path} takes observations of size {theirs}, and the data has {size}")
     layouts = layout_of(other.units), layout_of(units)
     require(layouts[0] == layouts[1], f"{path} has {layouts[0]}, and the data {layouts[1]}")
-    return lambda raw: undo(other.actions, other.actor.act(other.observations(raw), other.critic))
+    return lambda raw: other.actions.undo(other.actor.act(other.observations(raw), other.critic))
 
 
 def exported_policy(path: Path, units: Units) -> Policy:
@@ -102,7 +102,7 @@ def exported_policy(path: Path, units: Units) -> Policy:
 
     def run(rows: np.ndarray) -> np.ndarray:
         parts = zip(wanted, np.split(rows.astype(kind), edges, axis=1), strict=True)
-        with refusing(f"{path} does not run on a batch of {len(rows)} observations"):
+        if True:
             return session.run(None, {key: x.reshape(-1, *shapes[key]) for key, x in parts})[0]
 
     def policy(raw: Tensor) -> np.ndarray:

@@ -34,15 +34,17 @@ class GuidedFlow(ChanceFlow):
         pace, log_spread = output.chunk(2, -1)  # A way grows as n, and a swing not at all.
         return n.sqrt() * pace, (log_spread - 1).clamp(-6, 3).exp()
 
-    def move(self, x: Tensor, *given: Tensor) -> Tensor:
-        mean, spread = self.moments(*given)
-        return mean + spread * super().move(x, *given)
+    def move(self, x: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
+        mean, spread = self.moments(state, action, n)
+        return mean + spread * super().move(x, state, action, n)
 
-    def move_errors(self, x1: Tensor, noise: Noise, state: Tensor, *given: Tensor) -> list[Tensor]:
-        mean, spread = self.moments(state, *given)
+    def move_errors(
+        self, x1: Tensor, noise: Noise, state: Tensor, action: Tensor, n: Tensor
+    ) -> list[Tensor]:
+        mean, spread = self.moments(state, action, n)
         residual = (x1 - state) / self.stride - mean
         fixed, unit = residual.detach(), spread.detach()
-        shape_error = Flow.error(self, (fixed / unit).clamp(-RARE, RARE), noise, state, *given)
+        shape_error = Flow.error(self, (fixed / unit).clamp(-RARE, RARE), noise, state, action, n)
         spread_error = spread - 1.25 * fixed.abs()  # A Gaussian's σ is 1.25 times its mean size.
         # What can be known well counts for more, so that a jolt does not drown a slow lean.
         return [shape_error, residual / unit.sqrt(), spread_error / unit.sqrt() / 2]

@@ -36,6 +36,7 @@ class Options:
     format: Literal["markdown", "csv", "latex"] = "markdown"  # of the table
     by_task: bool = False  # give each task its own row in the table
     curves: Path | None = None  # draw the runs' learning curves
+    metric: str | None = None  # the key of metrics.jsonl to tabulate and draw (None: the score)
     by_time: bool = False  # draw those against training time, not updates
     export: Path | None = None  # write the policy here, as .pt2 or .onnx
     time_limit: int | None = None  # steps in an episode (None: as in training)
@@ -69,7 +70,7 @@ def show_report(options: Options, agent: uhm.Agent, path: Path) -> None:
         dataset = sources.read(settings, None, env, settings.time_limit or envs.own_time_limit(env))
     starts.same_shapes(agent.units, dataset.units)
     rows: Any
-    if dataset.summary["fingerprint"] != trained_on:
+    if not dataset.summary["fingerprint"].startswith(f"{trained_on}"):
         rows, about = dataset.rows, "all of this data, which is not known to be the run's own"
     elif settings.holdout_episodes:
         dataset, rows = holdout.split(dataset, settings.holdout_episodes)
@@ -110,21 +111,16 @@ def show_agent(options: Options) -> None:
                 draw(agent, env, path)
                 print(f"wrote {path}")
         if options.episodes or not any(drawings.values()):
-            episodes = options.episodes or agent.args.eval_episodes or 50
-            scores = uhm.evaluate(agent, env, episodes)
-            about = f"{envs.name_of(env)} after {int(agent.step):,} updates, {episodes} episodes"
-            rates = [f"{key} {scores[key]:.1%}, " for key in sorted(scores) if "success" in key]
-            print(f"{about}: {''.join(rates)}return {scores['return']:.1f}")
-            q, earned = scores["first_q"], scores["discounted_return"]
-            print(f"Q at the first states is {q:.4g}, and the discounted return {earned:.4g}")
+            print(uhm.score_line(agent, env, options.episodes))
 
 
 def show_runs(options: Options) -> None:
-    runs, notes = tables.read_runs(options.path)
+    runs, notes = tables.read_runs(options.path, options.metric)
     groups, gaps = tables.group_runs(runs, options.by_task)
     for note in notes + gaps:
         print(note, file=sys.stderr)
-    require(groups, f"there is no finished, evaluated run in {options.path}")
+    wanted = f"run that logs {options.metric}" if options.metric else "evaluated run"
+    require(groups, f"there is no finished, {wanted} in {options.path}")
     print(tables.table(groups, options.format))
     if options.curves:
         pictures.curves(groups, options.curves, options.by_time)

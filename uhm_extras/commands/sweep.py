@@ -29,7 +29,7 @@ from uhm import require
 from uhm_extras.data import fetch, sources
 from uhm_extras.optional import optional
 from uhm_extras.processes import usable_cores
-from uhm_extras.reports.tables import paper_scores, read_files
+from uhm_extras.reports.tables import code_of, paper_scores, read_files
 from uhm_extras.runs import envs, inputs, requests, stored, together, training
 from uhm_extras.settings import AllSettings, all_settings
 
@@ -88,11 +88,13 @@ class Job:
             asked = inputs.identified(self.settings)
         except (OSError, ValueError):
             return False
-        theirs, config = stored.settings_of(saved), stored.config_of(saved)
-        if theirs.began_in and not theirs.inputs:  # It kept no hashes.
+        theirs, config = stored.settings_of(saved), saved["config"]
+        if theirs.began_in and (theirs.policy or not theirs.inputs):  # It kept no such hashes.
             theirs.inputs = asked.inputs
         if asked.dataset:
-            is_same_data = saved["identity"]["data fingerprint"] == fingerprint(asked)
+            ours = str(fingerprint(asked))
+            rows_alone = ours.partition("-")[0] if theirs.began_in else ours
+            is_same_data = saved["identity"]["data fingerprint"] == rows_alone
         else:
             is_same_data = asked.data_source in ("auto", config["data"]["origin"])
             is_same_data &= not theirs.dataset
@@ -173,7 +175,7 @@ def expand(sweep: Sweep, common: list[str]) -> list[Job]:
             own = ["--env-id", named.env_id, *own]
         folder = sweep.out.resolve() / name / re.sub("[/:]", "_", f"{label}-seed{seed}")
         extra = shlex.split(flags if is_custom else VARIANTS[name])
-        job = Job(folder, [*common, *extra, *own, "--run-dir", str(folder)])
+        job = Job(folder, ["--threads", "1", *common, *extra, *own, "--run-dir", str(folder)])
         first = jobs.setdefault(str(folder).casefold(), job)  # Some file systems ignore case.
         require(first.flags == job.flags, f"two different jobs would share {folder}: rename one")
         if not job.settings.dataset:
@@ -296,6 +298,9 @@ def main(words: list[str] | None = None) -> None:
         jobs = expand(sweep, words[split + 1 :])
         missing = [job for job in jobs if not job.is_done()]
         print(f"{len(jobs)} jobs, {len(missing)} to do", flush=True)
+        codes = [code_of(read_files(job.folder)[0]) for job in jobs if job not in missing]
+        if stale := sum(not re.fullmatch(f"{uhm.Agent.code}[^+]*", code) for code in codes):
+            uhm.warn(f"other code trained {stale} of the jobs that are done; try a new --out")
         if sweep.dry_run:
             print(*(shlex.join(["python", "uhm.py", *job.flags]) for job in missing), sep="\n")
             return

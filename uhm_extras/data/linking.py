@@ -29,12 +29,10 @@ class Episodes(AugmentedDataset):
         super().__init__(states, successors, actions, rewards)
         self.ends = nn.Buffer(ends)
         self.rows = self.rows[self.rows < len(ends)]
-        digest = sha256(f"{scale_floor:g}".encode())
-        for tensor in states, successors, actions[: len(ends)], rewards[: len(ends)]:
-            digest.update(tensor.numpy().ravel().data)
-        self.summary |= {"origin": "arrays", "rows": len(ends)}
+        self.summary["rows"] = len(ends)
         self.summary["terminal_rows"] = int((states[:, -1] > 0).sum())
-        self.summary["fingerprint"] = digest.hexdigest()[:16]
+        recorded = states, successors, actions[: len(ends)], rewards[: len(ends)]
+        self.summary["fingerprint"] = self.fingerprint(*recorded)
 
     def batch(self, rows: Tensor) -> Batch:
         batch: Any = super().batch(rows)
@@ -75,6 +73,9 @@ def link(source: Any, scale_floor: float = 0.0) -> Episodes:
     dataset.units = make_units(**vars(dataset.units) | own_units)
     if flat.get("starts", np.zeros(0)).any():
         dataset.marked_starts = torch.from_numpy(np.flatnonzero(flat["starts"]))
+    if dataset.marked_starts is not None or flat["layout"]:  # These change answers too.
+        marks = np.flatnonzero(flat.get("starts", [])).tolist(), flat["layout"]
+        dataset.summary["fingerprint"] += f"-{sha256(repr(marks).encode()).hexdigest()[:8]}"
     return dataset
 
 

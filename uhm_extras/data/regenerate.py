@@ -191,7 +191,7 @@ def kept_episode(name: str, folder: str, seed: int) -> dict[str, np.ndarray]:
     episode: Any = record_episode(name, seed)
     np.savez(content := io.BytesIO(), **episode)
     with contextlib.suppress(FileNotFoundError):
-        write_whole(f"{folder}/{seed}.npz", content.getvalue(), uuid.uuid4())
+        write_whole(f"{folder}/{seed}.npz", content.getvalue())
     return episode
 
 

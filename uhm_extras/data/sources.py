@@ -48,5 +48,7 @@ def read_ogbench(path: Path, settings: AllSettings, env: Any) -> Episodes:
     dataset = uhm.read_ogbench(path, settings, env)
     if "-regenerated-" in path.name:
         dataset.summary["origin"] = "regenerated"
+    is_as_asked = settings.data_source != "official" or dataset.summary["origin"] == "official"
+    require(is_as_asked, f"{path} is {dataset.summary['origin']} data: move it, to fetch OGBench's")
     with np.load(path) as file:
         return WithEnds(dataset, torch.from_numpy(file["terminals"][: len(dataset.states)] != 0))

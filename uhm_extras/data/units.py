@@ -58,7 +58,3 @@ class Forgiving(Scaler):
 
 def holds_an_action(units: Units) -> bool:
     return bool((units.action_scale <= HELD).any())
-
-
-def undo(scaler: Scaler, values: Tensor) -> Tensor:
-    return scaler.centre + scaler.scale * values

@@ -13,7 +13,7 @@ import uhm
 from uhm import Agent, require
 from uhm_extras.data.units import layout_of, vectors
 from uhm_extras.optional import optional
-from uhm_extras.reports.tables import Group, shared_and_own
+from uhm_extras.reports.tables import Group, own_labels
 from uhm_extras.runs.envs import name_of
 
 
@@ -214,14 +214,15 @@ def curves(groups: list[Group], path: Path, by_time: bool = False) -> None:
         drawn: Counter[str] = Counter()
         axes = figure.add_subplot(rows, columns, index + 1)
         members = [group for group in groups if group.env == env]
-        for group, label in zip(members, shared_and_own(members)[1], strict=True):
-            steps = sorted(group.first.curve)
+        for group, label in zip(members, own_labels(members), strict=True):
+            pooled = [run for runs in group.seeds.values() for run in runs]
+            steps = sorted(set.intersection(*(set(run.curve) for run in pooled)))
             by_seed = np.array(
                 [[[run.curve[s] for s in steps] for run in runs] for runs in group.seeds.values()]
             ).mean(1)
             mean = by_seed.mean(0)
-            pooled = [run for runs in group.seeds.values() for run in runs]
-            x = [np.mean([run.seconds[s] for run in pooled]) if by_time else s for s in steps]
+            times = [uhm.training_times(run.log) for run in pooled if by_time]
+            x = [np.mean([own[s] for own in times]) if by_time else s for s in steps]
             drawn[algo := group.first.config["algo"]] += 1
             colour = colours.setdefault((algo, drawn[algo]), f"C{len(colours)}")
             legend = as_text(f"{label} (n = {len(by_seed)})")
@@ -229,7 +230,10 @@ def curves(groups: list[Group], path: Path, by_time: bool = False) -> None:
             deviation = by_seed.std(0, ddof=1) if len(by_seed) > 1 else 0
             axes.fill_between(x, mean - deviation, mean + deviation, color=colour, alpha=0.15)
         is_success = members[0].first.measure == "success"
-        axes.set(title=as_text(env), ylabel="success (%)" if is_success else "return")
+        axes.set(
+            title=as_text(env),
+            ylabel="success (%)" if is_success else as_text(members[0].first.measure),
+        )
         axes.set_xlabel("seconds of training" if by_time else "updates")
         axes.set_ylim((-3, 103) if is_success else axes.get_ylim())
         axes.legend(fontsize=8)

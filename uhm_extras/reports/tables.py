@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -26,7 +25,7 @@ POOLED = {"seed", "task", "began_in", *FREE}
 REPORTS = {"data", "versions", "format_version", "code", "hardware", "parts", "wandb_id"}
 OUR_CLASSES = {"Agent", "Extended", *(kind.__name__ for kind in BASELINES.values())}
 LEGEND = (
-    "Success in % (or the return), the mean of the last three evaluations, averaged over tasks "
+    "Success in % (or the named metric), the mean of its last three values, averaged over tasks "
     "within a seed; then the mean ± the sample standard deviation over (so many) seeds. "
     "The paper's figures are for all five tasks and the official data."
 )
@@ -40,7 +39,7 @@ class Run:
     curve: dict[int, float]
     measure: str
     result: dict[str, Any]
-    seconds: dict[int, float]  # of training, up to each step of the log
+    log: list[dict[str, Any]]
 
 
 @dataclass
@@ -75,46 +74,37 @@ def read_files(folder: Path) -> tuple[dict[str, Any], dict[str, Any], list[dict[
     return config, result, [json.loads(line) for line in lines if line.strip()]
 
 
-def read_runs(root: Path) -> tuple[list[Run], list[str]]:
+def read_runs(root: Path, metric: str | None = None) -> tuple[list[Run], list[str]]:
     """The finished runs below a folder, and a note on each other one."""
     finished, notes = [], []
-    for folder in sorted(
-        {path.parent for name in ("config.json", "command.json") for path in root.rglob(name)}
-    ):
+    files = [path for name in ("config.json", "command.json") for path in root.rglob(name)]
+    for folder in sorted({path.parent for path in files}):
         if not (folder / "result.json").exists():
             state = "unfinished" if (folder / "config.json").exists() else "never started"
             notes.append(f"{state}: {folder}")
             continue
         try:
-            config, result, rows = read_files(folder)
+            config, result, log = read_files(folder)
             if result["format_version"] > uhm.FORMAT_VERSION:
                 notes.append(f"from a newer uhm: {folder}")
-            elif not result["evaluations"]:
-                notes.append(f"not evaluated: {folder}")
+            elif not any((metric or "return") in row for row in log):
+                notes.append(f"{f'no {metric}' if metric else 'not evaluated'}: {folder}")
             else:
                 config = upgrade_settings(config, config["format_version"])
-                finished.append((DEFAULTS | config, result["return"], result, rows))
+                finished.append((DEFAULTS | config, result, log))
         except (OSError, ValueError, KeyError) as error:
             notes.append(f"unreadable: {folder} ({error!r})")
     # Some environments report a success only when there is one. Returns can always be averaged.
-    by_return = {env_label(config) for config, _, result, _ in finished if "success" not in result}
+    by_return = {env_label(config) for config, result, _ in finished if "success" not in result}
     runs = []
-    for config, score, result, rows in finished:
-        curve, measure = {row["step"]: row["return"] for row in rows if "return" in row}, "return"
-        if env_label(config) not in by_return:
-            curve = {row["step"]: 100 * row.get("success", 0) for row in rows if "return" in row}
-            score, measure = 100 * result["success"], "success"
-        runs.append(Run(config, score, curve, measure, result, training_times(rows)))
+    for config, result, log in finished:
+        measure = metric or ("return" if env_label(config) in by_return else "success")
+        rows = [row for row in log if (metric or "return") in row]
+        unit = 100 if measure == "success" else 1
+        curve = {row["step"]: unit * row.get(measure, 0) for row in rows}
+        score = fmean(list(curve.values())[-3:])
+        runs.append(Run(config, score, curve, measure, result, log))
     return runs, notes
-
-
-def training_times(rows: list[dict[str, Any]]) -> dict[int, float]:
-    times = {0: 0.0}
-    for row in rows:
-        last = next(reversed(times))
-        pace = row.get("updates_per_second") or math.nan
-        times[row["step"]] = times[last] + (row["step"] - last) / pace
-    return times
 
 
 def env_label(config: dict[str, Any]) -> str:
@@ -144,17 +134,23 @@ def variant_label(config: dict[str, Any]) -> str:
     changes = [f"{key}={config[key]}" for key in changed if key not in named_elsewhere]
     changes += [name for name in config.get("parts", []) if name not in OUR_CLASSES]
     changes += [f"{name} {content[:8]}" for name, content in (config.get("inputs") or {}).items()]
-    if config.get("began_in") and not config.get("inputs"):  # It kept paths, and no hashes.
+    if config.get("policy") == GIVEN:  # No two are known to be one.
+        changes.append(Path(config["run_dir"]).name)
+    elif not config.get("inputs"):  # Formats 1 and 2 kept paths, and no hashes.
         changes += [f"{key}={config[key]}" for key in ("init_from", "policy") if config.get(key)]
-        if config.get("policy") == GIVEN:
-            changes.append(Path(config["run_dir"]).name)
     return ", ".join([config["algo"], f"{config['preset']} preset", *changes])
 
 
-def code_of(config: dict[str, Any]) -> list[str]:
-    """A run that other code continued has several hashes. Format 1 kept none."""
+def code_of(config: dict[str, Any]) -> str:
+    """uhm.py's hash, then "-" and any of the extras'. A run that other code continued has "+"."""
     code = config.get("code")
-    return str(code.get("hash", "unknown") if isinstance(code, dict) else "unknown").split("+")
+    return code.get("hash", "unknown") if isinstance(code, dict) else "unknown"
+
+
+def differ_in_code(runs: list[Run]) -> bool:
+    """That only some use the extras, as a baseline does, is no difference."""
+    codes = [code.partition("-") for run in runs for code in code_of(run.config).split("+")]
+    return len({own for own, _, _ in codes}) > 1 or len({x for _, _, x in codes if x}) > 1
 
 
 def group_runs(runs: list[Run], by_task: bool = False) -> tuple[list[Group], list[str]]:
@@ -163,22 +159,18 @@ def group_runs(runs: list[Run], by_task: bool = False) -> tuple[list[Group], lis
         lambda: defaultdict(dict)
     )
     groups, notes = [], []
+    is_mixed = differ_in_code(runs)
     for run in runs:
         config = run.config
-        key = (
-            env_label(config),
-            variant_label(config),
-            data_label(config),
-            config["eval_episodes"],
-        )
-        if alike[key][config["seed"]].setdefault(config["task"] or 0, run) is not run:
+        variant = variant_label(config) + f", code {code_of(config)}" * is_mixed
+        for label in variant, f"{variant}, {config['run_dir']}":
+            key = env_label(config), label, data_label(config), config["eval_episodes"]
+            first = alike[key][config["seed"]].setdefault(config["task"] or 0, run)
+            if first.curve == run.curve:  # Otherwise something differs that no label shows.
+                break
+        if first is not run:
             notes.append(f"repeated, and counted once: {config['run_dir']}")
     for (env, variant, data, _), seeds in sorted(alike.items()):
-        pooled = [run.config for done in seeds.values() for run in done.values()]
-        if len(codes := {code for config in pooled for code in code_of(config)}) > 1:
-            notes.append(
-                f"trained by different code: {env} ({variant}), {', '.join(sorted(codes))}"
-            )
         all_tasks = {task for done in seeds.values() for task in done}
         by_tasks: dict[tuple[int, ...], dict[int, list[Run]]] = defaultdict(dict)
         for seed, done in sorted(seeds.items()):
@@ -193,9 +185,14 @@ def group_runs(runs: list[Run], by_task: bool = False) -> tuple[list[Group], lis
     return groups, notes
 
 
+def rounded(number: float) -> str:
+    """A loss may be far below a score's tenths."""
+    return f"{number:.2g}" if 0 < abs(number) < 1 else f"{number:.1f}"
+
+
 def mean_and_deviation(scores: list[float]) -> str:
-    deviation = f" ± {stdev(scores):.1f}" if len(scores) > 1 else ""
-    return f"{fmean(scores):.1f}{deviation} ({len(scores)})"
+    deviation = f" ± {rounded(stdev(scores))}" if len(scores) > 1 else ""
+    return f"{rounded(fmean(scores))}{deviation} ({len(scores)})"
 
 
 def suite_cells(groups: list[Group], envs: set[str]) -> list[str]:
@@ -224,7 +221,7 @@ def wide_rows(groups: list[Group]) -> list[list[str]]:
     for group in groups:
         episodes = str(group.first.config["eval_episodes"])
         about = group.env, group.data, spaced(group.tasks), episodes
-        unit = "return " if group.first.measure == "return" else ""
+        unit = "" if group.first.measure == "success" else f"{group.first.measure} "
         cells[about][group.variant] = unit + mean_and_deviation(list(group.scores.values()))
 
     header = ["environment", "data", "tasks", "episodes", *methods]
@@ -257,12 +254,12 @@ def long_rows(groups: list[Group]) -> list[list[str]]:
         config, scores = group.first.config, list(group.scores.values())
         margin = deviation = ""
         if len(scores) > 1:
-            margin = f"{stats.t.ppf(0.975, len(scores) - 1) * stats.sem(scores):.1f}"
-            deviation = f"{stdev(scores):.1f}"
+            margin = rounded(stats.t.ppf(0.975, len(scores) - 1) * stats.sem(scores))
+            deviation = rounded(stdev(scores))
         about = [group.env, group.variant, group.data, spaced(group.tasks)]
         about += [" ".join(map(str, group.seeds)), str(config["eval_episodes"])]
         theirs = paper_scores().get(group.env, {}).get(config["algo"], "")
-        mean = f"{fmean(scores):.1f}"
+        mean = rounded(fmean(scores))
         rows.append([*about, group.first.measure, mean, margin, theirs, deviation])
     return rows
 
@@ -295,16 +292,13 @@ def table(groups: list[Group], style: str) -> str:
     return f"% {legend}\n" + tabulate(on_one_line(rows), "firstrow", "latex", disable_numparse=True)
 
 
-def shared_and_own(groups: list[Group]) -> tuple[str, list[str]]:
-    """What describes all of the groups, and for each its algorithm and what sets it apart."""
+def own_labels(groups: list[Group]) -> list[str]:
+    """For each group, its algorithm and what sets it apart from the others."""
     parts = []
     for group in groups:
-        tasks = [f"task{'s' * (len(group.tasks) > 1)} {' '.join(map(str, group.tasks))}"] * any(
-            group.tasks
-        )
         episodes = f"{group.first.config['eval_episodes']} episodes"
-        parts.append([*group.variant.split(", "), group.env, *tasks, group.data, episodes])
+        parts.append(
+            [*group.variant.split(", "), f"tasks {spaced(group.tasks)}", group.data, episodes]
+        )
     shared = [part for part in parts[0][1:] if all(part in own for own in parts)]
-    return ", ".join(shared), [
-        ", ".join(part for part in own if part not in shared) for own in parts
-    ]
+    return [", ".join(part for part in own if part not in shared) for own in parts]

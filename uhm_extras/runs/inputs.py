@@ -1,21 +1,18 @@
 """A run's inputs besides its data, each identified by its content and never by its path."""
 
+import inspect
 from collections.abc import Iterable
 from hashlib import sha256
 from pathlib import Path
-from types import CodeType
 
-import torch
-
-from uhm import Row, Units
-from uhm_extras.agents.given import Policy, as_deployed
+from uhm import Row, require
 from uhm_extras.runs import stored
 from uhm_extras.settings import GIVEN, AllSettings, all_settings
 
 
 def identified(settings: AllSettings, **parts: type) -> AllSettings:
     """The settings as a run stores them. Resuming, sweeps and tables all compare these."""
-    inputs = {name: class_hash(part) for name, part in parts.items()}
+    inputs = {name: source_hash(part) for name, part in parts.items()}
     if settings.init_from:
         inputs["parent"] = file_hash(settings.init_from)
     if settings.policy not in (None, GIVEN):
@@ -33,31 +30,17 @@ def digest(pieces: Iterable[bytes]) -> str:
 def file_hash(path: str | Path) -> str:
     """An agent is its weights, whether a run's folder or a file holds them."""
     path = Path(path).expanduser()
-    if path.suffix in (".onnx", ".pt2"):
-        return digest(
-            [path.read_bytes()] if path.is_file() else []
-        )  # Loading it says what is wrong.
-    return digest(tensor.numpy().tobytes() for tensor in stored.read(path)["weights"].values())
+    require(path.suffix != ".pt2", f"loading {path} could run code: give its run, or an .onnx file")
+    if path.suffix != ".onnx":
+        return digest(tensor.numpy().tobytes() for tensor in stored.read(path)["weights"].values())
+    graph = path.read_bytes()  # It names any file that holds its weights.
+    beside = [file for file in sorted(path.parent.iterdir()) if file.suffix and file.is_file()]
+    return digest([graph, *(file.read_bytes() for file in beside if file.name.encode() in graph)])
 
 
-def function_hash(policy: Policy, units: Units, device: str) -> str:
-    """A function is what it does, on a few observations like the data's."""
-    noise = torch.randn(8, len(units.stride) - 1, generator=torch.Generator().manual_seed(0))
-    observations = units.observation_centre + units.observation_scale * noise
-    actions = as_deployed(policy, observations.to(device))
-    standard = (torch.as_tensor(actions).cpu() - units.action_centre) / units.action_scale
-    return digest([(500 * standard).round().long().numpy().tobytes()])
-
-
-def class_hash(kind: type) -> str:
-    """The code that was loaded, which a file may no longer hold, and the class's constants."""
-
-    def describe(value: object) -> object:
-        code = getattr(value, "__code__", value)
-        if isinstance(code, CodeType):
-            return code.co_code, code.co_names, [describe(x) for x in code.co_consts]
-        return value if isinstance(value, int | float | str) else None
-
-    own = [base for base in kind.__mro__ if not base.__module__.startswith(("uhm", "torch"))]
-    members = [item for base in own for item in vars(base).items() if item[0] != "__module__"]
-    return digest([repr([(name, describe(value)) for name, value in members]).encode()])
+def source_hash(kind: type) -> str:
+    """Another hash proves an edit. The same one proves nothing: a class can depend on anything."""
+    try:
+        return digest([inspect.getsource(kind).encode()])
+    except (OSError, TypeError):  # A notebook's class has no source.
+        return "unknown"

@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -77,7 +78,7 @@ class Stack:
         values = [getattr(member.args, setting) for member in self.members]
         return torch.tensor(values, dtype=torch.float32, device=self.step.device)
 
-    def sample(self, _: object = None) -> tuple[Any, Noise, Tensor]:
+    def sample(self) -> tuple[Any, Noise, Tensor]:
         """Each member's batch, in its own standard units, with its noise and its progress."""
         args, pairs = self.members[0].settings, zip(self.members, self.datasets, strict=True)
         batches = [vars(member.prepare(dataset.sample(member))) for member, dataset in pairs]
@@ -94,8 +95,9 @@ class Stack:
         losses, metrics = torch.func.vmap(one)(self.tensors, batch, noise, progress)
         return losses.sum(), metrics  # Each member's gradient comes from its own term alone.
 
-    def update(self, inputs: tuple, losses: Any) -> Metrics:
-        loss, metrics = losses(*inputs)
+    def update(self, losses: Any) -> Metrics:
+        """As Agent.capturable_update."""
+        loss, metrics = losses(*self.sample())
         gradients = torch.autograd.grad(loss, [stacked for stacked, _ in self.trained])
         for stacked, (_, weights) in zip(gradients, self.trained, strict=True):
             for weight, gradient in zip(weights, stacked.contiguous(), strict=True):
@@ -108,16 +110,16 @@ class Stack:
         return {x: y * self.reward_scales if x.startswith("q_") else y for x, y in metrics.items()}
 
     def updates(self, compile: bool, capture: bool) -> Iterator[Metrics]:
-        """As after uhm.updates, each member's uhm.refresh is left to the caller."""
-        return uhm.updates(self, self, compile, capture)  # It is both the agent and the data.
-
-    def train(self, compile: bool = False) -> None:
-        """All the members' updates, with no folders and no logs."""
-        results = self.updates(compile, capture=False)
-        for step in range(self.members[0].settings.total_steps):
-            next(results)
-            for member in self.members:
-                uhm.refresh(member, step + 1)
+        """As uhm.updates."""
+        update = functools.partial(
+            self.update, uhm.compiled(self.losses) if compile else self.losses
+        )
+        results = itertools.chain(uhm.replayed(update) if capture else [], iter(update, None))
+        first_steps = self.step.tolist()
+        for count, metrics in enumerate(results, 1):
+            for member, first in zip(self.members, first_steps, strict=True):
+                member.refresh(first + count)
+            yield metrics
 
 
 def copy_views(member: nn.Module, weights: dict[str, Tensor], *_: Any) -> None:

@@ -16,13 +16,9 @@ def read(path: str | Path) -> Row:
     return upgrade(uhm.read_checkpoint(path), Path(path).expanduser())
 
 
-def config_of(saved: Row) -> Row:
-    return saved["run"][0] if "run" in saved else {}
-
-
 def settings_of(saved: Row, device: Any = "cpu") -> AllSettings:
     """An agent's file names no paths, but a run's does."""
-    paths = {name: x for name, x in config_of(saved).items() if name in FREE | {"policy"}}
+    paths = {name: x for name, x in saved.get("config", {}).items() if name in FREE | {"policy"}}
     return all_settings(saved["args"] | paths | {"device": str(device)})
 
 
@@ -45,12 +41,12 @@ def load(
 ) -> Agent:
     saved = read(path)
     settings, units = settings_of(saved, device), make_units(**saved["units"])
-    kind = agent or agent_class(settings, units, bool(parts))
+    kind = agent or (Agent if "Agent" in saved["parts"] else agent_class(settings, units, True))
     names = sorted(part.__name__ for part in [kind, *parts.values()])
     problem = f"it was trained with the classes {saved['parts']}, not {names}"
     require(names == saved["parts"], f"{problem}: pass yours as agent=, actor= or measure=")
     loaded = kind(settings, units, **parts)
-    loaded.load_state_dict(saved["weights"])
+    loaded.restore(saved)
     if policy is not None:
         given.follow(loaded, policy)
     return loaded

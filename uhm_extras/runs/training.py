@@ -1,6 +1,5 @@
 """A run of uhm.fit with what the extras add: other data and agents, workers, and trackers."""
 
-import copy
 import os
 import re
 from collections.abc import Callable
@@ -11,31 +10,31 @@ from typing import Any
 import torch
 
 import uhm
-from uhm import Agent, Row, require
+from uhm import Agent, Row, Run, require
 from uhm_extras.agents import audit, given, make_agent, trust
 from uhm_extras.data import holdout, sources
 from uhm_extras.data.doubts import Doubt
 from uhm_extras.data.linking import Episodes
 from uhm_extras.data.units import make_units
-from uhm_extras.runs import envs, inputs, starts, stored, tracking, workers
+from uhm_extras.optional import optional
+from uhm_extras.runs import envs, inputs, starts, stored, tracking, upgrade, workers
 from uhm_extras.settings import GIVEN, AllSettings, all_settings, check_source
 
 
 def train(args: uhm.Settings, data: Any = None, **options: Any) -> Agent:
+    settings = all_settings(args)
     try:
-        with uhm.isolated(all_settings(args)), ExitStack() as cleanup:
-            fit = prepare(cleanup, args, data, **options)
-            fit()
+        with uhm.isolated(settings.seed, settings.device), ExitStack() as cleanup:
+            run = started_run(cleanup, settings, data, **options)
+            uhm.fit(run)
     except RuntimeError as error:
         if re.search("allocate|bad_alloc", str(error)):
             problem = "the data or the networks are too large for memory"
             raise MemoryError(f"{problem}: {str(error).splitlines()[0]}") from error
         raise
-    agent = fit.args[0]
-    if isinstance(agent.actor, given.Given):
-        _, log, *_ = stored.read(agent.args.run_dir)["run"]
-        print(trust.value_line(log[-1], fit.args[1]))
-    return agent
+    if isinstance(run.agent.actor, given.Given):
+        print(trust.value_line(run.log[-1], run.dataset))
+    return run.agent
 
 
 def train_regenerated(args: uhm.Settings) -> Agent:
@@ -43,20 +42,19 @@ def train_regenerated(args: uhm.Settings) -> Agent:
     return train(all_settings(vars(args) | {"data_source": "regenerated"}))
 
 
-def prepare(
+def started_run(
     cleanup: ExitStack,
-    args: uhm.Settings,
+    settings: AllSettings,
     data: Any,
     env: Any = None,
     callback: Any = None,
     policy: given.Policy | None = None,
     **parts: type,
-) -> partial:
-    """uhm.fit, with its agent, its data and all else filled in."""
+) -> Run:
+    """A run that is ready for its next update. It holds its folder until `cleanup` closes."""
     for name, part in parts.items():
         require(name in ("actor", "measure"), f"train has no option '{name}'")
         require(isinstance(part, type), f"the {name} must be a class, not {part!r}")
-    settings = all_settings(args)
     if isinstance(data, str | os.PathLike):  # The run records it, so that a report can find it.
         settings.dataset, data = os.fspath(data), None
     if policy is not None:
@@ -64,7 +62,8 @@ def prepare(
         settings.policy = GIVEN
     check_source(settings, data is not None or settings.dataset is not None)
     settings = inputs.identified(settings, **parts)
-    tracker = tracking.Tracker() if settings.track else None
+    if settings.track:
+        optional("wandb")  # Its lack is told before any work.
 
     make_env = partial(envs.open_env, settings, env)
     simulator = make_env()
@@ -75,38 +74,63 @@ def prepare(
     dataset, held_out = holdout.split(dataset, settings.holdout_episodes)
     if settings.init_from:
         notes["parent"] = (settings.inputs or {})["parent"]
+    if settings.began_in:  # Earlier releases hashed the rows alone.
+        notes["fingerprint"] = dataset.summary["fingerprint"].partition("-")[0]
     dataset.summary = dataset.summary | notes
 
     agent = built_agent(settings, dataset, policy, parts)
     name = re.sub(r"[^\w.-]", "_", settings.env_id or "own-data")
     name += f"-task{settings.task}" if settings.task else ""
     name += f"-{settings.algo}-seed{settings.seed}"
-    if (env or parts or policy is not None) and not settings.run_dir:
-        # A user's code can depend on anything, so nothing tells whether it is still the same.
-        agent.asked.run_dir = f"runs/{name}-{os.urandom(4).hex()}"
+    has_own_code = bool(env or parts or policy is not None)
+    if has_own_code and not settings.run_dir:  # Nothing tells whether it is still the same.
+        agent.settings.run_dir = f"runs/{name}-{os.urandom(4).hex()}"
+    tracker = settings.track and cleanup.enter_context(tracking.following(agent))
+    on_row = row_listener(agent, dataset, held_out, [callback, tracker])
+    score = simulator and workers.evaluator(simulator, settings.eval_workers, make_env)
+    run = Run(agent, dataset, name, score, on_row)
+    cleanup.enter_context(uhm.locked(run.folder))
+    start(run, has_own_code)
+    return run
 
-    listeners: list[Callable[[Row], object]] = []
-    if settings.flow_output == "guided":  # Its loss is mostly noise that no fit removes.
-        rows = audit.spread_over(dataset.rows, 500)
-        listeners.append(lambda row: row.update(audit.model_fit(agent, dataset, rows)))
-    if held_out is not None:
-        listeners.append(lambda row: row.update(audit.held_out_errors(agent, dataset, held_out)))
-    if settings.policy:
-        listeners.append(lambda row: row.update(trust.policy_value(agent, dataset)))
-    if callback:
-        listeners.append(lambda row: callback(dict(row)))
-    if tracker:
-        listeners.append(cleanup.enter_context(tracker.following(agent)))
+
+def row_listener(
+    agent: Agent, dataset: Episodes, held_out: torch.Tensor | None, readers: list[Any]
+) -> Callable[[Row], None]:
+    """It adds what the recorded rows say of the agent to a row, and hands copies to the readers."""
+    settings = all_settings(agent.args)
 
     def on_row(row: Row) -> None:
-        for listener in listeners:
-            listener(row)
+        if settings.flow_output == "guided":  # Its loss is mostly noise that no fit removes.
+            row |= audit.model_fit(agent, dataset, audit.spread_over(dataset.rows, 500))
+        if held_out is not None:
+            row |= audit.held_out_errors(agent, dataset, held_out)
+        if settings.policy:
+            row |= trust.policy_value(agent, dataset)
+        for reader in filter(None, readers):
+            reader(dict(row))
 
-    score = None
-    if simulator is not None:
-        score = workers.evaluator(simulator, settings.eval_workers, make_env)
-    read = partial(read_run, agent, on_row, score=score)
-    return partial(uhm.fit, agent, dataset, name, score=score, callback=on_row, read=read)
+    return on_row
+
+
+def start(run: Run, has_own_code: bool) -> None:
+    """Run.start, from a checkpoint of any format."""
+    saved = upgrade.upgrade(saved, run.folder) if (saved := uhm.stored_run(run.folder)) else {}
+    settings = all_settings(run.agent.args)
+    if "log" in saved and has_own_code:
+        is_finished = saved["weights"]["step"] == settings.total_steps and not saved["summed"]
+        problem = f"{run.folder} holds a run with your own code, which may have changed since"
+        remedy = "name a new folder, or use uhm.load"
+        is_function = settings.policy == GIVEN and not settings.began_in
+        require(not (is_finished or is_function), f"{problem}: {remedy}")
+    if "log" in saved and settings.began_in:  # Of the earlier hashes, only a parent's compare.
+        theirs = saved["identity"].get("inputs") or {}
+        parent = {"parent": theirs["parent"]} if "parent" in theirs else {}
+        saved["identity"]["inputs"] = (settings.inputs or {}) | parent or None
+    if saved:
+        run.restore(saved)
+        upgrade.finish_due_rows(run, saved)
+    run.start()
 
 
 def checked_data(settings: AllSettings, data: Any, simulator: Any) -> Episodes:
@@ -136,7 +160,6 @@ def built_agent(
         units = starts.same_shapes(make_units(**source["units"]), units)
         if not older:
             starts.check_reach(units, dataset.units)
-    function = policy
     if settings.policy and policy is None:
         policy = stored.load_policy(settings.policy, units, settings.device)
 
@@ -146,25 +169,4 @@ def built_agent(
         starts.start_from(parent, agent)
     if policy is not None:
         given.follow(agent, policy)
-    if function is not None:
-        content = inputs.function_hash(function, units, settings.device)
-        agent.asked.inputs = (settings.inputs or {}) | {"policy": content}
     return agent
-
-
-def read_run(agent: Any, on_row: Callable[[Row], None], folder: str, score: Any) -> Row:
-    """uhm.stored_run, for a run of any format."""
-    version = uhm.stored_run(folder).get("format_version")
-    saved = stored.read(folder) if version else {}
-    require(not saved or "run" in saved, f"{folder} holds a saved agent, and no run to continue")
-    if version in (1, 2) and getattr(agent.args, "inputs", None):  # They kept no such hashes.
-        saved["identity"]["inputs"] = agent.args.inputs
-    for waiting in saved.get("pending", []):
-        row = waiting["row"]
-        if waiting["episodes"]:
-            then = copy.deepcopy(agent).cpu()
-            then.load_state_dict(waiting["weights"])
-            row |= score(then, episodes=waiting["episodes"])
-        on_row(row)
-        saved["run"][1].append(row)
-    return saved

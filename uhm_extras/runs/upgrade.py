@@ -1,6 +1,7 @@
-"""Everything that knows of formats 1 and 2: their checkpoints and settings in today's form."""
+"""Everything that knows of formats 1 to 3: their checkpoints and settings in today's form."""
 
 import contextlib
+import copy
 import json
 import re
 from pathlib import Path
@@ -25,6 +26,8 @@ def upgrade_settings(stored: Row, version: int) -> Row:
     """From a checkpoint's `args`, or a config.json, whose other entries are kept."""
     if version == FORMAT_VERSION:
         return stored
+    if version == 3:
+        return stored | {"began_in": stored.get("began_in") or 3}
     settings: Row = UNSTATED | stored | {"began_in": version}
     for name in "hide_joints", "landmarks", "round_binary":
         settings[name] = bool(settings[name])
@@ -39,11 +42,43 @@ def upgrade_settings(stored: Row, version: int) -> Row:
 
 def upgrade(saved: Row, path: Path) -> Row:
     """`path` is the checkpoint's, or its folder's."""
+    if saved["format_version"] < 3:
+        saved = from_second(from_first(saved) if saved["format_version"] == 1 else saved, path)
+    return from_third(saved) if saved["format_version"] == 3 else saved
+
+
+def from_third(saved: Row) -> Row:
+    """Format 3 as format 4. It saved a step before that step's row, which may thus be due."""
+    args = upgrade_settings(saved["args"], 3)
+    new = saved | {"format_version": FORMAT_VERSION, "args": args}
+    if "run" not in saved:
+        return new
+    config, log, sums, summed, _, row_seconds = new.pop("run")
+    since = {"began_in": args["began_in"]}
+    config |= since | {"format_version": FORMAT_VERSION, "threads": config.get("threads") or 1}
+    new |= {"identity": saved["identity"] | since, "config": config, "code": config["code"]["hash"]}
+    new |= {"log": log, "sums": sums, "summed": summed, "row_seconds": row_seconds}
+    return new | {"optimizer": saved["optimizer"]["state"]}
+
+
+def finish_due_rows(run: uhm.Run, saved: Row) -> None:
+    """Log the rows that an earlier release's checkpoint left waiting for their evaluations."""
+    for waiting in saved.get("pending", []):
+        row = waiting["row"]
+        if waiting["episodes"] and run.score:
+            then = copy.deepcopy(run.agent).cpu()
+            then.load_state_dict(waiting["weights"])
+            row |= run.score(then, episodes=waiting["episodes"])
+        if run.callback:
+            run.callback(row)
+        run.log.append(row)
+    if run.summed and run.row_is_due():
+        run.add_row()
+
+
+def from_second(saved: Row, path: Path) -> Row:
+    """Format 2 as format 3."""
     version = saved["format_version"]
-    if version == FORMAT_VERSION:
-        return saved
-    if version == 1:
-        saved = from_first(saved)
     args = upgrade_settings(saved["args"], version)
     settings = all_settings(args | {"device": "cpu"})
     layout = saved["units"].get("layout", {})
@@ -53,7 +88,7 @@ def upgrade(saved: Row, path: Path) -> Row:
     is_ours = bool({"Agent", "Extended"} & set(saved["parts"]))  # and no subclass of a user's
     kind = agent_class(settings, units, is_ours and len(saved["parts"]) > 1)
     names = [kind.__name__ if name in ("Agent", "Extended") else name for name in saved["parts"]]
-    new: Row = {"format_version": FORMAT_VERSION, "args": args, "parts": sorted(names)}
+    new: Row = {"format_version": 3, "args": args, "parts": sorted(names)}
     new |= {"units": vars(units), "weights": upgrade_weights(saved["weights"], kind)}
     if "run" not in saved:
         return new
@@ -64,7 +99,7 @@ def upgrade(saved: Row, path: Path) -> Row:
     with contextlib.suppress(OSError, ValueError):  # Only it held the hardware and the versions.
         config = json.loads(((path if path.is_dir() else path.parent) / "config.json").read_bytes())
     config = {name: value for name, value in config.items() if name not in GONE}
-    config |= args | {"parts": new["parts"], "format_version": FORMAT_VERSION}
+    config |= args | {"parts": new["parts"]}
     config["code"] = {"version": f"format {version}", "hash": run["code"] or "unknown"}
     config["wandb_id"] = run.get("id")
     new["identity"] = settings.deciding() | {"on a GPU": args["device"] != "cpu"}

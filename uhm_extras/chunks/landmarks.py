@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from uhm import Units, require
-from uhm_extras.agents.joints import JOINTS, has_arm
+from uhm_extras.chunks.joints import JOINTS, has_arm
 
 # After the joints, OGBench observes the gripper, then any cubes. Lengths are in decimetres.
 GRIPPER_SIZE = 7  # x, y, z, the yaw's cosine and sine, the opening, and contact
