@@ -341,8 +341,9 @@ class UHM(nn.Module):
         self.reward = reward(settings)
         self.flow = flow(settings)
         self.ema = EMA(self.critic, self.actor, self.flow)
-        self.followed = [*self.critic.parameters(), *self.actor.parameters()]
-        self.followed += self.flow.parameters()
+        online = nn.ModuleList([self.critic, self.actor, self.flow])
+        self.online_weights: list[Tensor] = list(online.parameters())
+        self.ema_weights: list[Tensor] = list(self.ema.parameters())
         self.step = nn.Buffer(torch.tensor(0))  # a tensor, so that a CUDA graph can advance it
         self.optimizer_class = optimizer
         self.to(settings.device, torch.float32)
@@ -442,21 +443,23 @@ class UHM(nn.Module):
 
     def update(self, batch: Batch, losses: Losses | None = None) -> Metrics:
         """Step 8. `losses` may be a compiled self.losses. Nothing here waits for the device."""
-        self.check_networks()
+        if losses is None:  # The check takes a tenth of a compiled update's time.
+            self.check_networks()
+            losses = self.losses
         noise = self.draw_noise(len(batch.reward))
         progress = (self.step / self.settings.total_steps).clamp(max=1)
-        loss, metrics = (losses or self.losses)(batch, noise, progress)
+        loss, metrics = losses(batch, noise, progress)
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
         with torch.no_grad():
-            torch._foreach_lerp_([*self.ema.parameters()], [*self.followed], self.settings.ema_rate)
+            torch._foreach_lerp_(self.ema_weights, self.online_weights, self.settings.ema_rate)
             self.step.add_(1)
         return metrics
 
     def check_networks(self) -> None:
         """A network that was assigned too late would have no optimizer, or no EMA."""
-        known = {*self.optimizer.param_groups[0]["params"], *self.followed, *self.ema.parameters()}
+        known = {*self.optimizer.param_groups[0]["params"], *self.online_weights, *self.ema_weights}
         if set(self.parameters()) != known:
             raise ValueError("an assigned network would not learn: pass its class to UHM")
 
@@ -689,18 +692,18 @@ class AugmentedDataset(nn.Module):
         index = torch.arange(len(states))
         moves = index[successors != index]
         terminal = states[:, -1] > 0
-        self.rows = nn.Buffer(torch.cat([moves, index[terminal]]))  # Goals teach that Q is 0 there.
+        self.rows: Tensor = nn.Buffer(torch.cat([moves, index[terminal]]))  # Goals teach Q = 0.
         self.units = self.measure(moves)
 
         # A short run would meet too few of the rows that reach a goal, or flip a switch.
         ten_steps_on = moves
         for _ in range(10):
             ten_steps_on = successors[ten_steps_on]
-        self.goal_rows = nn.Buffer(moves[terminal[ten_steps_on]])
+        self.goal_rows: Tensor = nn.Buffer(moves[terminal[ten_steps_on]])
         switches = states[:, self.units.binary]
         flips = (switches != switches[successors]).any(1)
         near_flip = flips | flips[successors] | flips.roll(1)
-        self.flip_rows = nn.Buffer(moves[near_flip[moves]])
+        self.flip_rows: Tensor = nn.Buffer(moves[near_flip[moves]])
 
         fingerprint = self.fingerprint(states, successors, actions, rewards)
         self.summary: Row = {"origin": "arrays", "rows": len(states), "fingerprint": fingerprint}
@@ -901,20 +904,22 @@ class Soap(torch.optim.Adam):
             weight.zero_()  # Adam then leaves just its move here, in that basis.
         super().step()
         for weight, start in starts.items():
-            weight.copy_(start + weight @ self.state[weight]["basis"].T)
+            weight.copy_(start + weight @ self.state[weight]["basis"].mT)
 
     def refresh(self, step: int) -> None:
         """Follow every 4th gradient's second moment, and turn to its eigenvectors every 40th."""
         for weight, state in self.state.items():
-            if weight.grad is None or weight.ndim != 2 or step % 4 != 1:
+            if weight.grad is None or weight.ndim < 2 or step % 4 != 1:
                 continue
-            basis = state.setdefault("basis", torch.eye(weight.shape[1], device=weight.device))
-            moment = state.setdefault("moment", torch.zeros_like(basis))
-            moment.lerp_(weight.grad.T @ weight.grad, 0.1)  # `step` left the gradient in the basis.
+            if "basis" not in state:  # A stack of matrices gets a stack of bases.
+                state["moment"] = torch.zeros_like(weight.grad.mT @ weight.grad)
+                state["basis"] = state["moment"] + torch.eye(weight.shape[-1], device=weight.device)
+            basis, moment = state["basis"], state["moment"]
+            moment.lerp_(weight.grad.mT @ weight.grad, 0.1)  # `step` left it in the basis.
             if step % 40 == 1:  # In float32, eigh can fail to converge.
                 turn = torch.linalg.eigh(moment.nan_to_num().double()).eigenvectors.float()
                 basis.copy_(basis @ turn)  # All is in place, since a CUDA graph holds on to it.
-                moment.copy_(((moment @ turn).T @ turn).T)
+                moment.copy_(((moment @ turn).mT @ turn).mT)
                 state["exp_avg"].copy_(state["exp_avg"] @ turn)
                 state["exp_avg_sq"].copy_(state["exp_avg_sq"] @ turn**2)
 
@@ -962,7 +967,7 @@ class Agent(UHM):
     code = hashlib.sha256(SOURCE.encode()).hexdigest()[:8]
 
     def __init__(self, args: Settings, units: Units, **parts: Any):
-        settings = resolve(args)
+        settings: Any = resolve(args)
         settings.observation_dim = len(units.observation_centre)
         settings.action_dim = len(units.action_centre)
         self.check_fit(settings, units)

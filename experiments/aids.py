@@ -11,14 +11,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import uhm
 from experiments import true_values
-from experiments.bodies import BODIES
+from experiments.bodies import BODIES, first_states
 from experiments.worlds import FIELDS
 from uhm import Row
 from uhm_extras.reports.tables import markdown
@@ -32,7 +30,6 @@ WITHOUT: dict[str, Row] = {
     "clip_values": {"clip_values": False},
     "cliffs": {"cliffs": False},
     "caution": {"caution": False},
-    "walkers": {"walkers": 0},
     "alpha_unit": {"alpha_unit": "return", "alpha": 0.03},
     "activation": {"activation": "relu"},
     "decay_fraction": {"decay_fraction": 0},
@@ -48,7 +45,7 @@ def trained(log: Row, settings: Row, **options: Any) -> uhm.Agent:
 
 
 def first_value(agent: uhm.Agent, log: Row) -> float:
-    firsts = log["observations"][np.roll(log["terminals"] | log["timeouts"], 1)]
+    firsts = first_states(log)
     return float(agent.value(firsts, agent.act(firsts)).mean())
 
 

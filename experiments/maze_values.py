@@ -44,13 +44,11 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "no cap on n": {"tail_mass": 1e-8},
     "Adam": {"optimizer": "adam"},
     "no guide": {"flow_output": "chances"},
-    "no walkers": {"walkers": 0},
     "half the updates": {"total_steps": UPDATES // 2},
-    "Adam at 1e-3, no guide, no walkers": {
+    "Adam at 1e-3, no guide": {
         "optimizer": "adam",
         "learning_rate": 1e-3,
         "flow_output": "chances",
-        "walkers": 0,
     },
 }
 
@@ -117,7 +115,7 @@ def learn(seed: int, s: np.ndarray, **settings: Any) -> tuple[uhm.Agent, list[fl
     args = uhm.Args(policy=GIVEN, beta=0, device="cpu", **settings)
     torch.manual_seed(seed)
     agent, truth, errors = make_agent(args, dataset.units), true_values(policy, s), []
-    given.follow(agent, policy)
+    given.follow(agent, given.checked(policy, dataset.units))
     for step in range(1, args.total_steps + 1):
         agent.update(dataset.sample(agent))
         if step % 100 == 0:

@@ -42,7 +42,7 @@ def mean_values(agent: uhm.Agent, data: Path) -> dict[int, float]:
     )
     with uhm.make_env(str(agent.args.env_id), agent.args.task) as env:
         env.reset(seed=0)
-        goal = env.unwrapped._target_button_states
+        goal = env.get_wrapper_attr("_target_button_states")
     with formats.naming(data), formats.opened(data) as arrays:
         observations, actions = arrays["observations"], arrays["actions"]
         boards = np.asarray(arrays.get("button_states"))

@@ -125,7 +125,7 @@ def main() -> None:
     options = parser.parse_args()
     race = RACES[options.race]
     args = all_settings(uhm.Args(**race.settings, data_source=options.data_source))
-    env = uhm.make_env(args.env_id, args.task)
+    env = uhm.make_env(race.settings["env_id"], args.task)
     dataset = sources.read(args, None if args.task else pendulum.record(200), env, None)
     sides: uhm.Row = {"uhm": (ours, race.alphas), "d3rlpy": (theirs, (*race.penalties, None))}
     for side in options.sides:

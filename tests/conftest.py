@@ -18,3 +18,11 @@ def as_in_a_run(tmp_path, monkeypatch):
     with uhm.isolated(seed=0):
         monkeypatch.setattr(uhm, "GLOBALS_LOCK", RLock())  # A test may train in other threads.
         yield
+
+
+@pytest.fixture(autouse=True)
+def brief_ensemble(request, monkeypatch):
+    """Only the slow tests look at how right an ensemble's value is."""
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr("uhm_extras.agents.ensemble.UPDATES", 4)
+        monkeypatch.setattr("uhm_extras.agents.ensemble.MOST_STEPS", 20)

@@ -14,9 +14,10 @@ import uhm
 from experiments import worlds
 from helpers import ALGOS, TINY, changed, episodes, same_weights, slow
 from uhm import Args, Dataset, InputError
-from uhm_extras.agents import audit
+from uhm_extras.agents import audit, ensemble
 from uhm_extras.export import export
 from uhm_extras.reports.report import Report
+from uhm_extras.runs import inputs
 
 
 def pushes(low=-1.0, high=1.0, rows=8000):
@@ -83,7 +84,7 @@ def test_the_policy_gets_raw_float32_and_is_followed_alone(algo):
     np.testing.assert_allclose(loaded.act([50, 25, 1]), [2, 1], atol=1e-5)
     with pytest.raises(InputError, match="holds no policy"):
         uhm.load(agent.args.run_dir).act([50, 25, 1])
-    with pytest.raises(InputError, match=r"actions of shape \(2, 2\), not \(2, 1\)"):
+    with pytest.raises(InputError, match=r"actions of shape \(5, 2\), not \(5, 1\)"):
         uhm.train(Args(**TINY), episodes(), policy=constant(0.0))
 
 
@@ -167,17 +168,58 @@ def test_an_onnx_file_with_a_fixed_batch_size_is_valued(batch):
     np.testing.assert_allclose(agent.act(s), -s, atol=1e-5)
 
 
-def test_on_shuffled_rows_the_first_states_are_the_marked_ones_or_else_unknown(capsys):
-    arrays, rows = pushes(), []
-    is_first = arrays["observations"] < -0.9
-    for marks, states in [({"is_first": is_first}, is_first), ({}, slice(None))]:
-        args = Args(**TINY, total_steps=5, algo="td")
-        agent = uhm.train(args, arrays | marks, policy=constant(0.5), callback=rows.append)
-        s = arrays["observations"][states, None]
-        assert rows[-1]["policy_value"] == pytest.approx(
-            agent.value(s, 0 * s + 0.5).mean(), abs=1e-5
-        )
-        assert ("marks no first states" in capsys.readouterr().out) == (not marks)
+def test_a_function_is_never_assumed_to_be_the_same_and_nor_are_other_first_states():
+    args = Args(**TINY, total_steps=1, run_dir="run")
+    uhm.train(args, pushes(), policy=constant(0.5))
+    with pytest.raises(InputError, match="your own code, which may have changed"):
+        uhm.train(args, pushes(), policy=constant(0.6))
+    args = changed(args, policy=uhm.train(Args(**TINY, total_steps=1), pushes()).args.run_dir)
+    args.run_dir, places = "marked", pushes()["observations"]
+    for _ in range(2):
+        uhm.train(args, pushes() | {"is_first": places < -0.9})
+    with pytest.raises(InputError, match="holds another run: inputs"):
+        uhm.train(args, pushes() | {"is_first": places > 0.9})
+
+
+def test_an_onnx_files_identity_includes_the_weights_beside_it():
+    Path("policy.onnx").write_bytes(b"... location policy.onnx.data ...")
+    hashes = set()
+    for weights in b"1", b"2":
+        Path("policy.onnx.data").write_bytes(weights)
+        hashes.add(inputs.file_hash("policy.onnx"))
+    assert len(hashes) == 2
+
+
+def test_a_run_can_start_from_the_agent_that_it_values():
+    parent = uhm.train(Args(**TINY, total_steps=5, run_dir="run"), pushes())
+    settings = {"device": "cpu", "total_steps": 1, "learning_rate": 0}
+    child = uhm.train(Args(**settings, init_from="run", policy="run"), pushes())
+    assert same_weights(child.critic, parent.critic)
+    np.testing.assert_allclose(child.act([0.3]), parent.act([0.3]), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("key", "change", "cause"),
+    [
+        (
+            "observations",
+            lambda x: x + [1000, 0, 0],
+            "column 0 of the observations has other units",
+        ),
+        (
+            "observations",
+            lambda x: x / [1, 1000, 1],
+            "column 1 of the observations has other units",
+        ),
+        ("observations", lambda x: x * [1, 1, 0.5], "column 2 of the observations had two values"),
+        ("rewards", lambda x: 100 * x, "rewards are 100 times as large"),
+    ],
+)
+def test_rows_that_do_not_fit_the_parents_units_are_refused(key, change, cause):
+    uhm.train(Args(**TINY, total_steps=1, run_dir="parent"), arrays := episodes())
+    arrays |= {name: change(arrays[name]) for name in arrays if name.endswith(key)}
+    with pytest.raises(InputError, match=cause):
+        uhm.train(Args(device="cpu", total_steps=1, init_from="parent"), arrays)
 
 
 @pytest.mark.parametrize("held_at", [1, 0, -300])
@@ -199,7 +241,8 @@ def test_a_parent_whose_actor_cannot_reach_the_new_actions_is_refused():
 def test_a_run_starts_from_its_parents_weights_units_and_lambda():
     parent = uhm.train(Args(**TINY, total_steps=20, gamma=0.9, run_dir="parent"), episodes())
     other, rows = episodes([9, 4, 7, 8]), []
-    other |= {key: 3 * other[key] + 7 for key in ("observations", "next_observations", "rewards")}
+    other |= {key: other[key] * [3, 2, 1] for key in ("observations", "next_observations")}
+    other["rewards"] = 3 * other["rewards"] + 7
     settings = {"device": "cpu", "init_from": "parent", "total_steps": 5, "log_every": 1}
     still = uhm.train(Args(**settings, learning_rate=0), other, callback=rows.append)
     observations, actions = other["observations"], other["actions"]
@@ -245,6 +288,9 @@ def test_the_report_names_each_planted_fault_and_no_other(monkeypatch, capsys):
     )
     assert [line.rpartition(": ")[2] for line in lines] == ["fine"] * 7, lines
 
+    found = ensemble.estimate_for(agent, Dataset(arrays))  # Fitting it for each fault is slow.
+    monkeypatch.setattr(ensemble, "estimate_for", lambda *_: found)
+
     def faults(path, shift):
         planted, dataset = copy.deepcopy(agent), Dataset(arrays)
         planted.state_dict()[path] += shift
@@ -262,9 +308,8 @@ def test_the_report_names_each_planted_fault_and_no_other(monkeypatch, capsys):
     jumps = faults("ema.flow.guide.layers.0.0.weight", astray)
     assert "disagree" in jumps["jumps"] and "model" not in jumps
     assert "left the data" in faults("actor.head.bias", 5)["policy"]
-    # The critic is checked by the model, so a fault there leaves it in doubt too.
     endings = faults("ema.flow.head.head.bias", torch.tensor([1, 0, 0]))
-    assert endings.keys() == {"endings", "critic"}
-    assert faults("reward.head.bias", 1).keys() == {"reward", "critic"}
+    assert endings.keys() == {"endings"}
+    assert faults("reward.head.bias", 1).keys() == {"reward"}
     dataset = Dataset(arrays)
     assert audit.held_out_errors(agent, dataset, dataset.rows)["holdout_model_error"] < 0.4

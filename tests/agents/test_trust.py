@@ -1,4 +1,4 @@
-"""Values on bodies that fall, the aids behind them, and the range that comes with a value."""
+"""Values on bodies that fall, and the aids behind them."""
 
 import copy
 from pathlib import Path
@@ -9,20 +9,42 @@ import torch
 
 import uhm
 from experiments.bodies import BODIES
-from helpers import TINY, Stub, episodes, make_agent, read_log, slow, standard_batch
+from helpers import TINY, episodes, make_agent, read_log, slow
 from uhm import Args, Dataset
-from uhm_extras.agents import given, trust
 from uhm_extras.agents.caution import cautious
 from uhm_extras.agents.cliffs import Cliffs
 from uhm_extras.reports.report import Report
 
 
-def test_only_a_side_that_endings_have_passed_is_a_cliff():
+@pytest.mark.parametrize(("rests_on_it", "is_cliff"), [(False, True), (True, False)])
+def test_only_a_side_that_endings_have_passed_and_that_is_no_wall_is_a_cliff(rests_on_it, is_cliff):
+    here = torch.tensor([[0.0, 0], [1.0 * rests_on_it, 0], [0, 0], [0, 0]])
+    there = torch.tensor([[-1, -1], [1, 1], [1.2, 0], [0, 1.0]])
     cliffs = Cliffs(2)
-    states = torch.tensor([[-1, -1], [1, 1], [1.2, 0], [0, 1.0]])
-    cliffs.observe(states, torch.tensor([False, False, True, True]))
+    cliffs.observe(here, there, uhm.Batch(here, here, [0] * 4, there, [0, 0, 1, 1]))
     futures = torch.tensor([[1.11, 0], [1.09, 0], [-5, 0], [0, 5], [0, -5]])
-    assert cliffs(futures).tolist() == [True, False, False, False, False]
+    assert cliffs(futures).tolist() == [is_cliff, False, False, False, False]
+
+
+@slow
+def test_the_default_agent_finds_the_only_door_of_a_room():
+    def move(s, a):
+        there = s + 0.2 * a
+        is_out = (there[:, 0] > 1) & (np.abs(there[:, 1] + 0.4) < 0.2)
+        return np.where(is_out[:, None], there, there.clip(-1, 1)), is_out
+
+    rng = np.random.default_rng(0)
+    s, a = rng.uniform(-1, 1, (2, 30_000, 2))
+    there, is_out = move(s, a)
+    arrays = {"observations": s, "actions": a, "next_observations": there, "terminals": is_out}
+    agent = uhm.train(
+        Args(device="cpu", total_steps=800, width=48), arrays | {"rewards": 0 * is_out - 1}
+    )
+    s, got_out = s[:50], np.zeros(50, bool)
+    for _ in range(40):
+        s, is_out = move(s, agent.act(s))
+        got_out |= is_out
+    assert got_out.mean() >= 0.9
 
 
 def test_caution_lowers_only_living_futures_that_are_lonelier_than_the_real_states():
@@ -30,77 +52,6 @@ def test_caution_lowers_only_living_futures_that_are_lonelier_than_the_real_stat
     futures = torch.tensor([[4.0, 0], [-1, 0], [-2, 0], [-9, 0], [-9, uhm.FLAG], [4, 0]])
     q = cautious(torch.tensor([10.0, 10, 10, 10, 10, 2]), futures, real)
     assert q.tolist() == pytest.approx([10, 10, 6, 2, 10, 2], abs=1e-3)
-
-
-def conveyor(rows=3000):
-    """From 0, each step goes 0.1 and pays 1. The tenth ends the episode. Actions do nothing."""
-    rng, t = np.random.default_rng(0), np.arange(rows) % 10
-    arrays = {"observations": t / 10, "next_observations": (t + 1) / 10, "terminals": t == 9}
-    return Dataset(arrays | {"actions": rng.uniform(-1, 0, rows), "rewards": np.ones(rows)})
-
-
-def exact_agent(dataset, push=-0.5, **settings):
-    """Its model, reward net and critic are the conveyor's own, at γ = 0.9."""
-    agent = make_agent(dataset, gamma=0.9, policy="a function", schedule_fraction=0, **settings)
-    given.follow(agent, lambda s: torch.full_like(s, push))
-    agent.prepare(dataset.batch(dataset.rows))
-    centre, scale = agent.observations.centre, agent.observations.scale
-
-    def jump(x0, state, action, n):
-        there = centre + scale * state[..., :1] + n[..., None] / 10
-        return uhm.augment(agent.observations(there), there[..., 0] > 0.95)
-
-    def q(observation, action):
-        return ((1 - 0.9 ** (10 - 10 * (centre + scale * observation))) / 0.1).mT
-
-    agent.ema.flow.sample = jump
-    agent.reward = Stub(lambda observation, action: torch.ones_like(observation))
-    agent.critic = agent.ema.critic = Stub(q)
-    return agent
-
-
-TRUTH = (1 - 0.9**10) / 0.1
-
-
-def test_with_an_exact_model_the_walks_give_the_true_value_and_a_narrow_range():
-    found = trust.estimate(exact_agent(dataset := conveyor()), dataset)
-    assert found.value == pytest.approx(TRUTH, abs=1e-4) and found.off_data == 0
-    assert found.walked[0] == pytest.approx(TRUTH, abs=1e-4)
-    assert found.walked[1] == pytest.approx(TRUTH, abs=0.1)  # One step stands for each jump's.
-    assert found.low < TRUTH < found.high < found.low + 0.1 * TRUTH
-
-
-def test_the_range_holds_the_truth_when_the_critic_is_wrong_and_is_wide_off_the_data():
-    agent = exact_agent(dataset := conveyor())
-    agent.critic = Stub(lambda observation, action: torch.full_like(observation.mT, 9.5))
-    wrong = trust.estimate(agent, dataset)
-    assert wrong.low < TRUTH < wrong.value == 9.5 < wrong.high
-
-    far = trust.estimate(exact_agent(dataset, push=0.8), dataset)
-    steps = np.arange(10)
-    assert far.off_data == pytest.approx(np.sum(0.05 * (0.9 * 0.95) ** steps), rel=0.25)
-    assert far.high - far.low > 0.2 * TRUTH
-
-
-def test_with_no_model_the_range_is_all_that_is_feasible_and_the_critic_is_not_called_fine():
-    agent = make_agent(dataset := conveyor(), algo="td", gamma=0.9)
-    found = trust.estimate(agent, dataset)
-    assert (found.low, found.high) == pytest.approx((1, 10))
-    findings = Report(agent, dataset, dataset.rows, Path("report.png")).findings
-    assert next(finding for finding in findings if finding.name == "critic").fault
-
-
-def test_walkers_follow_the_policy_and_their_targets_are_its_values():
-    agent = exact_agent(dataset := conveyor(), walkers=4000)
-    for step in range(3):
-        agent.step.fill_(step)
-        batch = standard_batch(agent, dataset)
-        agent.walkers.advance(agent, batch)
-    errors = batch.walker_target - agent.critic(batch.walker_observation, None)[0]
-    assert abs(errors.mean()) < 4 * errors.std() / 4000**0.5
-    assert torch.all(batch.walker_action == agent.actions(torch.tensor([-0.5])))
-    places = agent.observations.write(batch.walker_observation)
-    assert places.mean() > 0.5 and places.max() < 0.95  # The log's mean is 0.45, and it ends at 1.
 
 
 def test_an_evaluation_shows_q_beside_the_discounted_return():
@@ -116,7 +67,7 @@ def test_the_range_is_logged_and_printed(capsys):
     args = Args(**TINY, total_steps=2, gamma=0.9, run_dir="run")
     uhm.train(args, episodes(), policy=lambda s: s[:, :2] / 25)
     low, value, high = (read_log("run")[-1][f"policy_value{x}"] for x in ("_low", "", "_high"))
-    assert low < value < high
+    assert low <= value <= high and low < high
     assert f"{value:.4g} (from {low:.4g} to {high:.4g})" in capsys.readouterr().out
 
 

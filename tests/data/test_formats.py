@@ -412,3 +412,55 @@ def test_hdf5_with_a_user_block_an_external_link_and_a_virtual_dataset():
         file["actions"] = arrays["actions"]
     with pytest.raises(InputError, match="'rewards' is made of parts.h5, which is missing"):
         from_file("folder/data")
+
+
+@pytest.mark.parametrize("is_tuple", [False, True])
+def test_d3rlpy_2s_dump_is_read(is_tuple):
+    arrays, ends = episodes(lengths=[4] * 12), np.arange(48) % 4 == 3
+    del arrays["next_observations"]
+    with pytest.importorskip("h5py").File("buffer.h5", "w") as file:
+        file["columns"], file["num_episodes"] = ["observations", "actions", "rewards"], 12
+        for number in range(12):
+            rows = slice(4 * number, 4 * number + 4)
+            states = arrays["observations"][rows]
+            parts = {"_0": states[:, :2], "_1": states[:, 2:]} if is_tuple else {"": states}
+            file.update({f"observations_{number}{end}": x for end, x in parts.items()})
+            file[f"actions_{number}"] = arrays["actions"][rows]
+            file[f"rewards_{number}"] = arrays["rewards"][rows, None]
+            file[f"terminated_{number}"] = bool(arrays["terminals"][rows][-1])
+    expected = Dataset(arrays | {"timeouts": ends}).summary["fingerprint"]
+    assert from_file("buffer.h5").summary["fingerprint"] == expected
+
+
+def test_thousands_of_keys_make_a_short_message():
+    with pytest.raises(InputError, match="has no 'observations'") as refusal:
+        Dataset({f"column_{index}": [0] for index in range(5000)})
+    assert len(str(refusal.value)) < 400
+
+
+def test_an_unknown_compression_filter_is_not_called_damage():
+    save("log.h5", {key: x for key, x in episodes().items() if key != "rewards"})
+    with pytest.importorskip("h5py").File("log.h5", "a") as file:
+        options = {"chunks": (104,), "compression": 32099, "allow_unknown_filter": True}
+        file.create_dataset("rewards", (104,), "f4", **options).id.write_direct_chunk((0,), b"?")
+    with pytest.raises(InputError, match="has a compression filter: pip install hdf5plugin"):
+        from_file("log.h5")
+
+
+def test_a_log_whose_timeout_rows_were_left_out_is_read():
+    lengths, falls = [9] * 20 + [10, 10, 4, 7], [False] * 20 + [True] * 4
+    rng, rows = np.random.default_rng(0), []
+    for length, fell in zip(lengths, falls, strict=True):
+        pushes = rng.uniform(-1, 1, length)
+        path = rng.normal() + np.r_[0, 0.1 * pushes.cumsum()]
+        rows += zip(
+            path,
+            pushes,
+            -np.ones(length),
+            path[1:],
+            fell & (np.arange(length) == length - 1),
+            strict=False,
+        )
+    keys = "observations", "actions", "rewards", "next_observations", "terminals"
+    arrays = dict(zip(keys, map(np.array, zip(*rows, strict=True)), strict=True))
+    assert formats.flat_arrays(arrays, time_limit=10)["terminals"].sum() == 4

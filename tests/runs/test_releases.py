@@ -42,6 +42,13 @@ RUNS = {
     "0.3/chunked": CUBE | {"preset": "chunked"},
     # It had anchors. Its answer is that of continuing without them.
     "0.3/maze": CUBE | {"env_id": "pointmaze-medium-navigate"},
+    "0.4/own": SECOND,  # It had walkers. Its answer is that of continuing without them.
+    "0.4/dtd": SECOND | {"algo": "dtd"},
+    "0.4/valued": SECOND | {"policy": "dtd"},  # the same, with cliffs
+    "0.4/pending": SECOND
+    | {"env_id": "Pendulum-v1", "algo": "td", "eval_episodes": 1, "eval_every": 20},
+    "0.4/cube": CUBE | {"env_id": "cube-double-play"},  # Its default preset is another now.
+    "0.4/maze": CUBE | {"env_id": "pointmaze-medium-navigate"},
 }
 
 
@@ -58,7 +65,8 @@ def unpack(run):
 def test_an_old_agent_gives_the_answers_that_it_gave(run):
     folder, answers, observations = unpack(run)
     uhm.load(folder).save("again.pt")
-    for agent in map(uhm.load, [folder, "again.pt"]):
+    for path in folder, "again.pt":
+        agent = uhm.load(path, **{key: RUNS[run][key] for key in RUNS[run].keys() & {"policy"}})
         plans = agent.plan(observations)
         np.testing.assert_allclose(plans, answers["plan"], atol=1e-5)
         actions = plans.reshape(4, -1)

@@ -360,6 +360,22 @@ def test_an_environment_factory_a_time_limit_and_both_rules_of_success(limit, su
     assert (result["return"], result["success"], result["success_ever"]) == (-limit, success, 1)
 
 
+@pytest.mark.parametrize(("shift", "warns"), [(0, False), (500, True)])
+def test_an_environment_that_starts_far_from_all_the_data_gets_a_warning(shift, warns, capsys):
+    arrays = episodes()
+    arrays |= {key: arrays[key] + [0, shift, 0] for key in arrays if "observations" in key}
+    uhm.train(Args(**TINY, total_steps=1, eval_episodes=0, time_limit=2), arrays, env=Drift)
+    assert ("column 1 of the data's observations" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize(("observation", "reward"), [(np.nan, 0), (0, np.inf)])
+def test_a_simulator_that_gives_no_numbers_is_blamed_for_it(observation, reward):
+    env = Drift()
+    env.step = lambda action: (np.full(3, observation), reward, False, False, {})
+    with pytest.raises(InputError, match="^Drift gave"):
+        uhm.train(Args(**TINY, total_steps=1, time_limit=2), episodes(), env=lambda: env)
+
+
 def test_an_environment_without_a_time_limit_gets_one(capsys, monkeypatch):
     monkeypatch.setattr("uhm_extras.runs.envs.LONGEST_EPISODE", 50)
     uhm.train(Args(**TINY, total_steps=1, eval_episodes=1, run_dir="run"), episodes(), env=Drift)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from uhm import Agent, Batch, augment
-from uhm_extras.agents.extended import Extended, has_model
+from uhm_extras.agents.extended import has_model
 from uhm_extras.data.linking import Episodes
 
 NEIGHBOURS = 50  # the states whose actions stand for the data's, at one state
@@ -47,19 +47,6 @@ def futures(agent: Agent, observation: Tensor, action: Tensor, n: int, samples: 
 def has_horizon_model(agent: Agent) -> bool:
     """GHM's model is of a mixture of horizons, which no recorded step shows."""
     return getattr(agent.args, "algo", "uhm") in ("uhm", "mbtd")
-
-
-def step_reward(agent: Agent, observation: Tensor, action: Tensor) -> Tensor:
-    if isinstance(agent, Extended):
-        return agent.step_reward(observation, action)
-    return agent.reward(observation, action)[:, 0]
-
-
-def payoff(agent: Agent, states: Tensor) -> Tensor:
-    """What generated states pay for having ended."""
-    if isinstance(agent, Extended) and agent.has_payoffs:
-        return agent.flow.payoff(states, agent.seen)
-    return torch.zeros_like(states[:, 0])
 
 
 def bellman_errors(agent: Agent, dataset: Episodes, rows: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ class TD(Extended):
     """One-step TD: the future is s'. It has no flow and no reward net."""
 
     algo = "td"
-    has_model = can_walk = False
+    has_model = False
     futures_are_logged = True
 
     def choose_parts(self, settings: Any, units: Units, given: Row) -> Row:
@@ -63,7 +63,7 @@ class DTD(Extended):
     """The future is the data's own state n rows on. It has no flow and no reward net."""
 
     algo = "dtd"
-    has_model = can_walk = False
+    has_model = False
     futures_are_logged = True
 
     def choose_parts(self, settings: Any, units: Units, given: Row) -> Row:
@@ -104,7 +104,6 @@ class MBTD(Extended):
     """The future is n - 1 calls of a one-step model."""
 
     algo = "mbtd"
-    can_walk = False
 
     def draw_noise(self, rows: int) -> Noise:
         """As UHM's, with noise for each step of the rollout."""
@@ -138,7 +137,6 @@ class GHM(Extended):
     """One model of the whole geometric mixture. It is never told n, so nothing can be capped."""
 
     algo = "ghm"
-    can_walk = False
 
     def choose_parts(self, settings: Any, units: Units, given: Row) -> Row:
         problem = "--algo ghm models the geometric measure, and no other"

@@ -2,12 +2,15 @@
 
 A log may hold one fall to the left among hundreds to the right: too few to learn from, but enough
 to show where the edge is. Clipped back inside, such a future would stand on the edge for ever.
+It is for a given policy alone: an actor would seek out any side that seems to be an exit.
 """
 
 import math
 
 import torch
 from torch import Tensor, nn
+
+from uhm import Batch
 
 
 class Cliffs(nn.Module):
@@ -17,10 +20,15 @@ class Cliffs(nn.Module):
         self.living = nn.Buffer(torch.zeros(2 * size))
         self.ended = nn.Buffer(torch.zeros(2 * size))
 
-    def observe(self, observation: Tensor, is_terminal: Tensor) -> None:
+    def observe(self, here: Tensor, there: Tensor, batch: Batch) -> None:
+        """Take note of a batch's s and s', in standard units."""
+        states, is_terminal = torch.cat([here, there]), torch.cat([batch.absorbed, batch.terminal])
         for reach, others in (self.living, is_terminal), (self.ended, ~is_terminal):
-            farthest = sides(observation).masked_fill(others[:, None], -math.inf).amax(0)
+            farthest = sides(states).masked_fill(others[:, None], -math.inf).amax(0)
             reach.copy_(reach.maximum(farthest))
+        # A side on which a state can rest is a wall, even if it has a door.
+        is_wall = ((sides(here) == self.living) & (sides(there) == self.living)).any(0)
+        self.living.masked_fill_(is_wall, 1e30)
 
     def forward(self, observation: Tensor) -> Tensor:
         """Which rows are over the edge."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +20,6 @@ from uhm_extras.agents.cliffs import Cliffs
 from uhm_extras.agents.features import with_features
 from uhm_extras.agents.given import Given
 from uhm_extras.agents.guided import GuidedFlow
-from uhm_extras.agents.walkers import Walked, Walkers
 from uhm_extras.chunks import joints, landmarks
 from uhm_extras.chunks.heads import Heads
 from uhm_extras.data.units import Forgiving, holds_an_action, layout_of, vectors
@@ -36,10 +35,10 @@ class Extended(Agent):
     """With chunks, `value` and `predict` take whole ones, (N, chunk, A), and n counts chunks."""
 
     settings: AllSettings
+    flow: Any
     code = f"{Agent.code}-{sha256(SOURCE.encode()).hexdigest()[:4]}"
     algo = "uhm"
     has_model = True
-    can_walk = True  # Is its future one call of its model?
     futures_are_logged = False  # The data's own states need no caution.
 
     def __init__(self, args: Settings, units: Units, **parts: Any):
@@ -67,8 +66,8 @@ class Extended(Agent):
         # The least and the most so far: of states, of rewards of steps that go on, of all rewards.
         self.seen = nn.Buffer(torch.zeros(2, len(units.stride) + 1))
         size = self.settings.observation_dim
-        self.cliffs = Cliffs(size) if args.cliffs and args.terminal_flag else None
-        self.walkers = Walkers(args.walkers, size) if args.walkers and self.can_walk else None
+        has_cliffs = args.cliffs and args.terminal_flag and (args.policy or args.began_in)
+        self.cliffs = Cliffs(size) if has_cliffs else None
         self.to(args.device, torch.float32)
         self.eval()  # A user's actor may have dropout or batch norm, which only its loss may use.
 
@@ -122,12 +121,8 @@ class Extended(Agent):
         seen = torch.cat([self.seen, torch.column_stack([state, reward * ~batch.terminal, reward])])
         self.seen.copy_(torch.stack(seen.aminmax(dim=0)))  # in place, for a CUDA graph
         if self.cliffs:
-            self.cliffs.observe(state, batch.terminal)
-            self.cliffs.observe(self.observations(batch.observation), batch.absorbed)
-        batch = super().prepare(batch)
-        if self.walkers:
-            self.walkers.advance(self, cast(Walked, batch))
-        return batch
+            self.cliffs.observe(self.observations(batch.observation), state, batch)
+        return super().prepare(batch)
 
     def capturable_update(self, batch: Batch, losses: Any = None) -> Metrics:
         if not self.has_own_actor:
@@ -145,10 +140,6 @@ class Extended(Agent):
         loss, metrics = super().losses(batch, noise, progress)
         if not self.has_model:
             del metrics["model_loss"], metrics["step_loss"], metrics["reward_loss"]  # constants
-        if hasattr(batch, "walker_target"):
-            walked = cast(Walked, batch)
-            q = self.critic(walked.walker_observation, walked.walker_action)
-            loss = loss + (q - walked.walker_target).square().mean() / 2
         return loss, metrics
 
     def generate(self, x0: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
@@ -178,11 +169,6 @@ class Extended(Agent):
         if settings.caution and not (settings.policy or self.futures_are_logged):
             q = cautious(q, x1, batch.next_observation)
         return reward, q
-
-    def step_reward(self, observation: Tensor, action: Tensor) -> Tensor:
-        """The reward net's, less any payoff that an ending's flag holds."""
-        reward = self.reward(observation, action)[..., 0]
-        return reward.clamp(*self.seen[:, -2]) if self.has_payoffs else reward
 
     def frozen_q(self, batch: Batch, action: Tensor) -> Tensor:
         q = super().frozen_q(batch, action)
@@ -224,7 +210,7 @@ class Extended(Agent):
         if not self.has_payoffs:
             return super().predict_reward(observations, actions)
         observation, action = self.read(observations, actions)
-        reward = self.step_reward(observation, action)
+        reward = self.reward(observation, action)[..., 0].clamp(*self.seen[:, -2])
         reward += self.flow.mean_payoff(nn.functional.pad(observation, (0, 1)), action, self.seen)
         return reward.numpy(force=True) * self.units.reward_scale
 

@@ -13,8 +13,9 @@ import uhm
 from uhm import require
 from uhm_extras import export
 from uhm_extras.agents import given
+from uhm_extras.agents.extended import Extended
 from uhm_extras.data import holdout, sources
-from uhm_extras.reports import pictures, tables
+from uhm_extras.reports import pictures, ranking, tables
 from uhm_extras.reports.report import Report
 from uhm_extras.runs import envs, requests, starts, stored
 from uhm_extras.settings import GIVEN, AllSettings, all_settings
@@ -22,9 +23,9 @@ from uhm_extras.settings import GIVEN, AllSettings, all_settings
 
 @dataclass
 class Options:
-    """Evaluate, judge, picture or export a saved agent, or tabulate a folder of runs."""
+    """Evaluate, judge, picture or export a saved agent, tabulate runs, or rank policies."""
 
-    path: tyro.conf.Positional[Path]  # a run's folder, a checkpoint file, or a folder of runs
+    path: tyro.conf.Positional[Path]  # a run's folder, a checkpoint, a folder of runs, or a log
     episodes: int | None = None  # None: as in training, or no score if a file is asked for
     device: str = "cpu"  # cpu, cuda or cuda:N
     env_id: str | None = None  # a Gymnasium environment, for an agent trained without one
@@ -40,6 +41,10 @@ class Options:
     by_time: bool = False  # draw those against training time, not updates
     export: Path | None = None  # write the policy here, as .pt2 or .onnx
     time_limit: int | None = None  # steps in an episode (None: as in training)
+    rank: tuple[Path, ...] = ()  # value these saved agents or .onnx files, from the log
+    ranges: Path | None = None  # draw their values' ranges here
+    gamma: float = 0.99  # their discount
+    as_stated: bool = False  # the log is right as it is: infer nothing, and doubt nothing
 
 
 def environment_settings(options: Options, agent: uhm.Agent) -> AllSettings:
@@ -70,7 +75,7 @@ def show_report(options: Options, agent: uhm.Agent, path: Path) -> None:
         dataset = sources.read(settings, None, env, settings.time_limit or envs.own_time_limit(env))
     starts.same_shapes(agent.units, dataset.units)
     rows: Any
-    if not dataset.summary["fingerprint"].startswith(f"{trained_on}"):
+    if dataset.summary["fingerprint"] != trained_on:
         rows, about = dataset.rows, "all of this data, which is not known to be the run's own"
     elif settings.holdout_episodes:
         dataset, rows = holdout.split(dataset, settings.holdout_episodes)
@@ -89,8 +94,7 @@ def show_agent(options: Options) -> None:
     agent = stored.load(options.path, options.device)
     valued = all_settings(agent.args).policy
     if valued and valued != GIVEN:
-        policy = stored.load_policy(valued, agent.units, options.device)
-        given.follow(agent, policy)
+        given.follow(agent, stored.usable_policy(valued, agent.units))
     drawings = {pictures.video: options.video, pictures.futures: options.futures}
     drawings[pictures.errors] = options.errors
     if options.export:
@@ -105,6 +109,8 @@ def show_agent(options: Options) -> None:
     rendering = {"render_mode": "rgb_array"} if options.video and not settings.task else {}
     with envs.open_env(settings, None, **rendering) as env:
         envs.check_fit(env, agent.units)
+        if isinstance(agent, Extended) and not settings.task:
+            envs.check_starts(env, agent.units, agent.observations.undo(agent.seen[:, :-2]))
         for draw, path in drawings.items():
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -130,7 +136,11 @@ def main() -> None:
     options = tyro.cli(Options)
     try:
         is_agent = not options.path.is_dir() or (options.path / "checkpoint.pt").exists()
-        if is_agent and not options.curves:
+        if options.rank:
+            settings = {x: getattr(options, x) for x in ("gamma", "time_limit", "as_stated")}
+            policies = {str(path): path for path in options.rank}
+            ranking.rank(options.path, policies, options.ranges, **settings)
+        elif is_agent and not (options.curves or options.metric):
             show_agent(options)
         else:
             files = options.video, options.futures, options.errors, options.export, options.report

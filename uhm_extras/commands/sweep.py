@@ -27,6 +27,7 @@ import tyro
 import uhm
 from uhm import require
 from uhm_extras.data import fetch, sources
+from uhm_extras.data.linking import Episodes
 from uhm_extras.optional import optional
 from uhm_extras.processes import usable_cores
 from uhm_extras.reports.tables import code_of, paper_scores, read_files
@@ -89,33 +90,34 @@ class Job:
         except (OSError, ValueError):
             return False
         theirs, config = stored.settings_of(saved), saved["config"]
-        if theirs.began_in and (theirs.policy or not theirs.inputs):  # It kept no such hashes.
-            theirs.inputs = asked.inputs
         if asked.dataset:
-            ours = str(fingerprint(asked))
-            rows_alone = ours.partition("-")[0] if theirs.began_in else ours
-            is_same_data = saved["identity"]["data fingerprint"] == rows_alone
+            if (dataset := own_data(asked)) is None:
+                return False
+            asked = inputs.with_marks(asked, dataset)
+            is_same_data = saved["identity"]["data fingerprint"] == dataset.summary["fingerprint"]
         else:
             is_same_data = asked.data_source in ("auto", config["data"]["origin"])
             is_same_data &= not theirs.dataset
+        if theirs.began_in:
+            theirs.inputs = inputs.of_older_run(theirs.inputs, asked.inputs)
         return is_same_data and theirs.deciding() == asked.deciding()
 
 
-def fingerprint(settings: AllSettings) -> str | None:
+def own_data(settings: AllSettings) -> Episodes | None:
     names = "dataset", "env_id", "task", "time_limit", "dataset_episodes", "as_stated"
     file = Path(str(settings.dataset)).expanduser()
     stamp = file.stat().st_mtime_ns if file.exists() else None
-    return fingerprint_of(stamp, **{name: getattr(settings, name) for name in names})
+    return read_once(stamp, **{name: getattr(settings, name) for name in names})
 
 
-@functools.cache
-def fingerprint_of(stamp: int | None, **given: Any) -> str | None:
-    """Each version of a file is read once. If it cannot be, its jobs will say why."""
+@functools.lru_cache(maxsize=1)
+def read_once(stamp: int | None, **given: Any) -> Episodes | None:
+    """If a file cannot be read, its jobs will say why."""
     settings = all_settings(given)
     try:
         with envs.open_env(settings) or contextlib.nullcontext() as env:
             limit = settings.time_limit or envs.own_time_limit(env)
-        return str(sources.read_steps(settings, None, None, limit).summary["fingerprint"])
+        return sources.read_steps(settings, None, None, limit)
     except uhm.InputError:
         return None
 

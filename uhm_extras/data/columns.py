@@ -131,7 +131,7 @@ def read_columns(source: Mapping[str, Any], as_stated: bool, check: bool = True)
             problem = f"'{columns.keys[role]}' and '{key}' both hold the {role}, and they disagree"
             require(np.array_equal(first.ravel(), array.ravel()), problem)
     for role in ("observations", "actions", "rewards"):
-        names = ", ".join(map(str, source))
+        names = dicts.listed(source)
         require(role in columns.arrays, f"the data has no '{role}'; its keys are {names}")
     return columns
 

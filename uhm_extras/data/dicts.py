@@ -1,7 +1,8 @@
 """Observations that are dicts: joined into one vector, in an order that the agent keeps."""
 
 import math
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,11 @@ import numpy as np
 from uhm import require
 
 Shapes = dict[str, list[int]]  # for each key that is used, in order, the shape of one value
+
+
+def listed(names: Iterable[object]) -> str:
+    """For a message, which a file of ten thousand keys must not flood."""
+    return textwrap.shorten(", ".join(map(str, names)), 300, placeholder=" ...")
 
 
 def leaves(entry: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -43,7 +49,7 @@ def shapes_of(entry: Mapping[str, Any]) -> tuple[Shapes, list[str]]:
     """The keys to use, in alphabetical order, and those to leave out."""
     flat = leaves(entry)
     used = sorted(key for key in flat if is_vector(flat[key]))
-    require(used, f"the observations hold no vector, only images or text: {', '.join(flat)}")
+    require(used, f"the observations hold no vector, only images or text: {listed(flat)}")
     return {key: list(np.shape(flat[key])[1:]) or [1] for key in used}, sorted(flat.keys() - used)
 
 
@@ -57,7 +63,7 @@ def joined(observations: Any, shapes: Shapes) -> Any:
         return observations
     flat, columns, is_single = leaves(observations), [], True
     for key, shape in shapes.items():
-        require(key in flat, f"the observation has no '{key}'; it needs {', '.join(shapes)}")
+        require(key in flat, f"the observation has no '{key}'; it needs {listed(shapes)}")
         value, size = np.asarray(flat[key]), math.prod(shape)
         is_one = value.size == size and value.ndim <= len(shape)
         fits = is_one or value.ndim > 0 and value.size == len(value) * size

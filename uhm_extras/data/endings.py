@@ -4,6 +4,7 @@ import numpy as np
 
 from uhm import InputError, require
 from uhm_extras.data.columns import Columns
+from uhm_extras.data.dicts import listed
 from uhm_extras.data.doubts import Arrays, evenly, steps_taken, trust
 from uhm_extras.data.false_rows import blank_rows
 
@@ -140,7 +141,8 @@ def check_reasons(flat: Arrays, keys: dict[str, str], limit: int | None) -> None
     if has_clock or "timeouts" in keys or "terminat" in key.lower():  # It tells the two apart.
         return
     at_limit, just_before = (np.sum(terminals & (lengths == longest - k)) for k in (0, 1))
-    is_never_cut = not np.any((ends & ~terminals & (lengths == longest))[:-1])
+    # Where the rows of timeouts were left out, the episodes that were cut are a step shorter.
+    is_never_cut = not np.any((ends & ~terminals & (lengths >= longest - 1))[:-1])
     piles_up = at_limit > max(3 * just_before + 2, ends.sum() / 20) or longest == limit
     if longest > 1 and at_limit > 1 and is_never_cut and piles_up:
         problem = f"'{key}' ends {at_limit} episodes after {longest} steps, as a time limit would"
@@ -157,7 +159,7 @@ def with_endings(columns: Columns, limit: int | None) -> Arrays:
         remedy = "Give 'terminals' about s', and the reward for taking a in s"
         raise InputError(f"{problem} row holds a step's reward. {remedy}")
     flags = {"terminals", "dones", "masks", "valids", "episodes", "starts"}
-    names = ", ".join([*columns.keys.values(), *columns.unread])
+    names = listed([*columns.keys.values(), *columns.unread])
     problem = "the data has no 'terminals' (give zeros, if no state is terminal)"
     require(flags & arrays.keys(), f"{problem}; its keys are {names}")
     drop_padding_masks(columns)

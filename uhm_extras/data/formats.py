@@ -15,6 +15,7 @@ import numpy as np
 from uhm import InputError, require
 from uhm_extras.data import columns, doubts, endings, false_rows, layouts
 from uhm_extras.data.columns import BY_POSITION, Columns
+from uhm_extras.data.dicts import listed
 from uhm_extras.optional import optional
 
 SUPPORTED = "an .npz file, an HDF5 file (D4RL's or robomimic's layout), or a Minari id or folder"
@@ -109,7 +110,7 @@ def flat_arrays(
 def describe(found: Columns, arrays: dict[str, np.ndarray], ends: np.ndarray) -> list[str]:
     keys = dict(found.keys)
     if found.shapes:
-        keys["observations"] += f" ({', '.join(found.shapes)})"
+        keys["observations"] += f" ({listed(found.shapes)})"
     terminals = ~arrays["masks"] if "masks" in arrays else arrays["terminals"]
     moves = np.ones_like(ends) if "next_observations" in arrays else ~ends | terminals
     if "masks" in arrays:
@@ -117,7 +118,7 @@ def describe(found: Columns, arrays: dict[str, np.ndarray], ends: np.ndarray) ->
     counts = f"{ends.sum():,} episodes, {moves.sum():,} transitions, "
     counts += f"{terminals.sum():,} terminals, {(ends & ~terminals).sum():,} timeouts"
     roles = ", ".join(f"{role} = {key}" for role, key in keys.items())
-    return [f"read    {roles}", f"unread  {', '.join(found.unread) or 'none'}", f"found   {counts}"]
+    return [f"read    {roles}", f"unread  {listed(found.unread) or 'none'}", f"found   {counts}"]
 
 
 @contextlib.contextmanager
@@ -133,8 +134,14 @@ def naming(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is locked: another program has it open for writing") from error
     except MemoryError as error:
         raise InputError(f"{path} is too large for this machine's memory: {error}") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, KeyError) as error:
+    except ImportError as error:
+        raise InputError(f"reading {path} needs a package: {error}") from error
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError) as error:
+        if re.search("plugin|not registered", str(error)):
+            raise InputError(f"{path} has a compression filter: pip install hdf5plugin") from error
         raise InputError(f"{path} is damaged or incomplete: {error}") from error
+    except (ValueError, KeyError, NotImplementedError) as error:
+        raise InputError(f"{path} cannot be read: {error!r:.300}") from error
 
 
 def open_minari(folder: Path) -> Any:
@@ -157,9 +164,10 @@ def opened(path: Path) -> Iterator[Any]:
         yield open_minari(path)
         return
     with path.open("rb") as raw:
-        is_pointer = raw.read(24) == b"version https://git-lfs."
+        start = raw.read(24)
+    is_pointer = start == b"version https://git-lfs."
     require(not is_pointer, "it is a Git LFS pointer, and not the data: run `git lfs pull`")
-    is_hdf5 = find_spec("h5py") and optional("h5py").is_hdf5(path)
+    is_hdf5 = start.startswith(b"\x89HDF") or find_spec("h5py") and optional("h5py").is_hdf5(path)
     is_npz = path.suffix == ".npz" or zipfile.is_zipfile(path) and path.suffix not in TORCH_SUFFIXES
     if is_npz and not is_hdf5:
         with path.open("rb") as raw, np.lib.npyio.NpzFile(raw, allow_pickle=False) as file:
@@ -167,6 +175,8 @@ def opened(path: Path) -> Iterator[Any]:
         return
     is_supported = is_hdf5 or path.suffix.lower() in (".h5", ".hdf", ".hdf5")
     require(is_supported, f"this kind of file is not supported. Give {SUPPORTED}")
+    if find_spec("hdf5plugin"):
+        optional("hdf5plugin")  # Importing it registers Blosc and other filters.
     with optional("h5py").File(path, "r") as file:  # By its path, so that links can be followed.
         yield file
 

@@ -1,7 +1,7 @@
 """Put episodes one after another, however the user's data arranges them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,8 @@ def gather(source: Any, as_stated: bool) -> Columns:
     kind = type(source).__name__
     require(isinstance(source, Mapping), f"the data must be a dict or a list of them, not {kind}")
 
+    if "num_episodes" in source and "actions_0" in source:
+        return in_sequence(d3rlpy_episodes(source), as_stated)
     if not any(role_of(key) == "actions" for key in source):
         groups, unread = episode_groups(source)
         if groups:
@@ -42,6 +44,15 @@ def minari_episode(episode: Any) -> dict[str, Any]:
     keys = "actions", "rewards", "terminations", "truncations"
     steps = {key: getattr(episode, key) for key in keys}
     return {"observations": dicts.without_tuples(episode.observations)} | steps
+
+
+def d3rlpy_episodes(file: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """d3rlpy 2 ends each key with its episode's number, and then any place in a tuple."""
+    parts = [key.split("_")[2] for key in file if key.startswith("observations_0_")]
+    for number in range(int(np.asarray(file["num_episodes"]))):
+        episode = {key: file[f"{key}_{number}"] for key in ("actions", "rewards", "terminated")}
+        observations = {part: file[f"observations_{number}_{part}"] for part in parts}
+        yield episode | {"observations": observations or file[f"observations_{number}"]}
 
 
 def episode_groups(source: Mapping[str, Any], path: str = "") -> tuple[list[Any], list[str]]:

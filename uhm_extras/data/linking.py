@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import replace
-from hashlib import sha256
 from typing import Any, TypeVar
 
 import numpy as np
@@ -73,9 +72,6 @@ def link(source: Any, scale_floor: float = 0.0) -> Episodes:
     dataset.units = make_units(**vars(dataset.units) | own_units)
     if flat.get("starts", np.zeros(0)).any():
         dataset.marked_starts = torch.from_numpy(np.flatnonzero(flat["starts"]))
-    if dataset.marked_starts is not None or flat["layout"]:  # These change answers too.
-        marks = np.flatnonzero(flat.get("starts", [])).tolist(), flat["layout"]
-        dataset.summary["fingerprint"] += f"-{sha256(repr(marks).encode()).hexdigest()[:8]}"
     return dataset
 
 

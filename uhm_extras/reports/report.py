@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from uhm import Agent
-from uhm_extras.agents import audit, trust
+from uhm_extras.agents import audit, ensemble
 from uhm_extras.agents.audit import rms
 from uhm_extras.agents.extended import has_model
 from uhm_extras.data.doubts import residuals
-from uhm_extras.data.linking import Episodes
+from uhm_extras.data.linking import Episodes, view_of
 from uhm_extras.reports.pictures import new_figure
 
 SAMPLES = 19  # A real value falls inside all but the outer two of these 80% of the time.
-TRUSTED = 0.15  # of the values' span: how far a fine critic's range may reach from its value
+TRUSTED = 0.35  # of Q's span: the widest range that can vouch for a critic
 LONGER = "try more --total-steps, or a larger --width"
 
 
@@ -146,31 +146,28 @@ class Report:
         agent, dataset, gamma = self.agent, self.dataset, self.agent.settings.gamma
         q = agent.critic(self.batch.observation, self.batch.action).mean(0)
         q = agent.units.reward_scale * q
-        low, high = trust.feasible_returns(dataset, gamma)
+        rewards = dataset.rewards[dataset.rows]
+        ends = dataset.states[dataset.successors[dataset.rows], -1] > 0
+        low, high = map(float, torch.cat([rewards[~ends] / (1 - gamma), rewards[ends]]).aminmax())
         width = high - low or agent.units.reward_scale
         above = float((q > high + 0.05 * width).float().mean())
         below = float((q < low - 0.05 * width).float().mean())
-        # An error that every step shares adds up over the steps that an episode has left.
-        errors = audit.bellman_errors(agent, dataset, self.rows)
-        steps = 1 / (1 - gamma * float(self.goes_on.float().mean()))
-        bias, doubt = float(errors.mean()) * steps, 3 * rms(errors) / len(errors) ** 0.5 * steps
-        found = trust.estimate(agent, dataset)
+        found = ensemble.estimate_for(agent, dataset)
+        firsts = audit.spread_over(ensemble.start_rows(view_of(dataset)), 10_000)
+        starts = audit.standard_rows(agent, dataset, firsts).observation
+        own = agent.critic(starts, agent.actor.act(starts, agent.critic)).mean()
+        own = agent.units.reward_scale * float(own)
         figures = f"Q is from {float(q.min()):.3g} to {float(q.max()):.3g}"
-        figures += f", returns can be from {low:.3g} to {high:.3g}"
-        figures += f", one-step errors put its bias at {bias:.2g} ± {doubt:.2g}, and the policy is"
-        figures += f" worth {found.value:.3g} (from {found.low:.3g} to {found.high:.3g})"
-        excess = found.value - sum(found.walked) / len(found.walked) if found.walked else 0
-        allowed, fault = TRUSTED * found.span, None
-        if above > 0.01 or bias - doubt > 0.25 * width or excess > allowed:
+        figures += f", returns can be from {low:.3g} to {high:.3g}, and it values the policy at"
+        figures += f" {own:.3g}, where the ensemble's range is {found.low:.3g} to {found.high:.3g}"
+        span = max(float(q.max()), 0) - min(float(q.min()), 0)
+        fault = None
+        if above > 0.01 or own > found.high:
             fault = "it overestimates; try a higher --alpha"
-        elif below > 0.01 or -bias - doubt > 0.25 * width or -excess > allowed:
+        elif below > 0.01 or own < found.low:
             fault = "it underestimates; try more --total-steps"
-        elif not found.walked:
-            fault = "no model can check it; value this run with --policy"
-        elif max(found.value - found.low, found.high - found.value) > allowed:
+        elif found.high - found.low > TRUSTED * span:
             fault = "it may be far off; try a higher --alpha, or log more of what the policy does"
-        elif any(finding.fault for finding in self.findings):
-            fault = "it may be far off, since the model that checks it has a fault"
         self.findings.append(Finding("critic", figures, fault))
         axes.hist(q.cpu(), 40)
         axes.axvspan(low, high, color="C2", alpha=0.1)

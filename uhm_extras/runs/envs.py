@@ -1,7 +1,6 @@
 """An environment to evaluate in: one whose episodes end, and that fits the data."""
 
 import json
-import sys
 from collections.abc import Callable, Mapping
 from hashlib import sha256
 from typing import Any
@@ -9,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+import uhm
 from uhm import InputError, Units, make_env, require
 from uhm_extras.data import dicts
 from uhm_extras.data.columns import warn
 from uhm_extras.data.doubts import trust
 from uhm_extras.data.linking import Episodes
-from uhm_extras.data.units import layout_of
+from uhm_extras.data.units import layout_of, vectors
 from uhm_extras.optional import optional
 from uhm_extras.settings import AllSettings
 
@@ -46,7 +46,7 @@ def open_env(
     if limit is None and own_time_limit(env) is None:
         limit = LONGEST_EPISODE
         problem = f"{name_of(env)} has no time limit, so episodes are cut after {limit:,} steps"
-        print(f"warning: {problem}. --time-limit sets another", file=sys.stderr)
+        uhm.warn(f"{problem}. --time-limit sets another")
     if limit not in (None, own_time_limit(env)):
         env = optional("gymnasium").wrappers.TimeLimit(env, limit)
     return env
@@ -123,6 +123,18 @@ def check_agreement(env: Any, dataset: Episodes) -> None:
         outside = ((states < space.low - slack) | (states > space.high + slack)).mean(0)
         problem = f"{outside.max():.0%} of the data's observations lie outside the space of {name}"
         trust(outside.max() < 0.05, f"{problem}, in column {outside.argmax()}: undo any scaling")
+    check_starts(env, units, dataset.states[:, :-1])
+
+
+def check_starts(env: Any, units: Units, states: torch.Tensor) -> None:
+    """An unbounded space rules nothing out, but episodes should start near some of the states."""
+    low, high = (x.numpy(force=True) for x in states.aminmax(dim=0))
+    start = vectors(first_observation(env), units)
+    is_far = (start < low - (high - low)) | (start > high + (high - low))
+    for column in np.flatnonzero(is_far & (low < high))[:1]:
+        problem = f"column {column} of the data's observations spans {low[column]:.3g} to "
+        problem += f"{high[column]:.3g}, and {name_of(env)} starts at {start[column]:.3g}"
+        uhm.warn(f"{problem}: if the logger scaled them, undo that")
 
 
 def check_fit(env: Any, units: Units) -> None:

@@ -29,10 +29,11 @@ class Member(nn.Module):
         del self.agent.actor.alpha
         self.agent.actor.register_buffer("alpha", torch.zeros(()))
         if has_own_lambda:  # The measure then reads its settings from a module, with λ_f a buffer.
-            self.trace = self.agent.measure.settings = nn.Module()
-            vars(self.trace).update(vars(agent.settings))
-            del self.trace.lambda_final
-            self.trace.register_buffer("lambda_final", torch.zeros(()))
+            trace: Any = nn.Module()
+            vars(trace).update(vars(agent.settings))
+            del trace.lambda_final
+            trace.register_buffer("lambda_final", torch.zeros(()))
+            self.trace = self.agent.measure.settings = trace
 
     def forward(self, batch: Any, noise: Noise, progress: Tensor) -> Any:
         return self.agent.losses(batch, noise, progress)

@@ -4,7 +4,9 @@ import torch
 
 import uhm
 from uhm import Agent, InputError, Row, Units, require
-from uhm_extras.agents.extended import Extended
+from uhm_extras.agents.audit import spread_over
+from uhm_extras.data.doubts import trust
+from uhm_extras.data.linking import Episodes
 from uhm_extras.data.units import layout_of
 from uhm_extras.runs import stored
 from uhm_extras.settings import Extensions, all_settings
@@ -45,6 +47,23 @@ def check_reach(units: Units, own: Units) -> None:
     require(reach.max() < 1.25, f"{problem} parent's actor can: train without --init-from")
 
 
+def check_units(units: Units, dataset: Episodes, rounds: bool) -> None:
+    """The parent's networks go on seeing rows in the parent's units."""
+    batch = dataset.batch(spread_over(dataset.rows, 10_000))
+    seen = (batch.observation - units.observation_centre) / units.observation_scale
+    is_unlike = seen.abs().median(0).values > 10
+    is_unlike |= (seen.std(0) < 0.01) & (units.stride[:-1] > 0.02) & (seen.std(0) > 0)
+    problem = f"column {int(is_unlike.int().argmax())} of the observations"
+    trust(not is_unlike.any(), f"{problem} has other units than the parent's: undo any scaling")
+    is_between = units.binary[:-1] & ((seen.abs() - uhm.BIT).abs() > 0.01).any(0)
+    problem = f"column {int(is_between.int().argmax())} of the observations"
+    problem += " had two values in the parent's data, and has others here"
+    trust(not (rounds and is_between.any()), f"{problem}: pass --no-round-binary")
+    ratio = dataset.units.reward_scale / units.reward_scale
+    problem = f"the rewards are {ratio:.3g} times as large as the parent's"
+    trust(0.01 < ratio < 20, f"{problem}: undo any scaling, or train without --init-from")
+
+
 def start_from(parent: Row, agent: Agent) -> None:
     """Take over the weights, at step 0."""
     theirs, ours = stored.settings_of(parent), all_settings(agent.args)
@@ -54,9 +73,15 @@ def start_from(parent: Row, agent: Agent) -> None:
     # Whether the extras' class is needed may change with a flag, such as --clip-futures.
     own = [set(parts) - {"Agent", "Extended"} for parts in (parent["parts"], agent.parts)]
     require(own[0] == own[1], f"the parent has the classes {parent['parts']}, not {agent.parts}")
-    weights = {name: x for name, x in parent["weights"].items() if name != "seen"}
-    if isinstance(agent, Extended):
-        weights["seen"] = parent["weights"].get("seen", agent.seen)
+    # An aid's state, and an actor where one of the two runs has a given policy, may come and go.
+    optional: tuple[str, ...] = ("seen", "cliffs.")
+    if theirs.policy or ours.policy:
+        optional += "actor.", "ema.actor."
+    fresh = agent.state_dict()
+    weights = {name: x for name, x in fresh.items() if name.startswith(optional)}
+    for name, weight in parent["weights"].items():
+        if name in fresh or not name.startswith(optional):
+            weights[name] = weight
     try:
         agent.load_state_dict(weights | {"step": torch.tensor(0)})
     except RuntimeError as error:

@@ -1,7 +1,10 @@
 """Stored agents and runs, of any format."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 import uhm
 from uhm import Agent, Row, Units, require
@@ -48,14 +51,17 @@ def load(
     loaded = kind(settings, units, **parts)
     loaded.restore(saved)
     if policy is not None:
-        given.follow(loaded, policy)
+        given.follow(loaded, usable_policy(policy, units))
     return loaded
 
 
-def load_policy(path: str | Path, units: Units, device: str) -> given.Policy:
-    """A saved or exported agent's, for data in these units."""
-    path = Path(path).expanduser()
-    require(path.suffix != ".pt2", f"loading {path} could run code: give its run, or an .onnx file")
-    if path.suffix == ".onnx":
-        return given.exported_policy(path, units)
-    return given.agents_policy(load(path, device), path, units)
+def usable_policy(policy: Any, units: Units) -> Callable[[Tensor], Tensor]:
+    """A function, a network, an agent or the path of one, for data in these units."""
+    if isinstance(policy, str | Path):
+        path = Path(policy).expanduser()
+        problem = f"loading {path} could run code: give its run, or an .onnx file"
+        require(path.suffix != ".pt2", problem)
+        policy = given.exported_policy(path, units) if path.suffix == ".onnx" else load(path)
+    if isinstance(policy, Agent):
+        policy = given.agents_policy(policy, units)
+    return given.checked(policy, units)

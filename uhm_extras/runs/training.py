@@ -4,14 +4,14 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 import uhm
 from uhm import Agent, Row, Run, require
-from uhm_extras.agents import audit, given, make_agent, trust
+from uhm_extras.agents import audit, ensemble, given, make_agent
 from uhm_extras.data import holdout, sources
 from uhm_extras.data.doubts import Doubt
 from uhm_extras.data.linking import Episodes
@@ -33,8 +33,19 @@ def train(args: uhm.Settings, data: Any = None, **options: Any) -> Agent:
             raise MemoryError(f"{problem}: {str(error).splitlines()[0]}") from error
         raise
     if isinstance(run.agent.actor, given.Given):
-        print(trust.value_line(run.log[-1], run.dataset))
+        print(value_line(run.log[-1], run.dataset))
     return run.agent
+
+
+def value_line(row: Row, dataset: Any) -> str:
+    value, share = f"{row['policy_value']:.4g}", row["outside_share"]
+    if "policy_value_low" in row:  # An earlier release's log has no range.
+        value += f" (from {row['policy_value_low']:.4g} to {row['policy_value_high']:.4g})"
+    states = ensemble.states_valued(dataset)
+    outside = f"{share:.0%} of the policy's actions lie outside the data's"
+    if share > 0.5:
+        return f"value   a guess, since {outside}: {value} over {states}"
+    return f"value   {value} over {states}; {outside}"
 
 
 def train_regenerated(args: uhm.Settings) -> Agent:
@@ -60,6 +71,8 @@ def started_run(
     if policy is not None:
         require(settings.policy in (None, GIVEN), "give --policy or policy=, not both")
         settings.policy = GIVEN
+    if isinstance(policy, str | os.PathLike):
+        settings.policy, policy = os.fspath(policy), None
     check_source(settings, data is not None or settings.dataset is not None)
     settings = inputs.identified(settings, **parts)
     if settings.track:
@@ -71,11 +84,10 @@ def started_run(
         cleanup.callback(simulator.close)
     notes = {"environment": envs.label_of(simulator)} if env else {}
     dataset = checked_data(settings, data, simulator)
+    settings = inputs.with_marks(settings, dataset)
     dataset, held_out = holdout.split(dataset, settings.holdout_episodes)
     if settings.init_from:
         notes["parent"] = (settings.inputs or {})["parent"]
-    if settings.began_in:  # Earlier releases hashed the rows alone.
-        notes["fingerprint"] = dataset.summary["fingerprint"].partition("-")[0]
     dataset.summary = dataset.summary | notes
 
     agent = built_agent(settings, dataset, policy, parts)
@@ -100,13 +112,21 @@ def row_listener(
     """It adds what the recorded rows say of the agent to a row, and hands copies to the readers."""
     settings = all_settings(agent.args)
 
+    @cache  # Nothing that the agent learns changes it.
+    def policy_value() -> Row:
+        found = ensemble.estimate_for(agent, dataset)
+        with audit.same_noise(agent):
+            share = audit.outside_share(agent, dataset, dataset.rows)
+        bounds = {"policy_value_low": found.low, "policy_value_high": found.high}
+        return {"policy_value": found.value, **bounds, "outside_share": share}
+
     def on_row(row: Row) -> None:
         if settings.flow_output == "guided":  # Its loss is mostly noise that no fit removes.
             row |= audit.model_fit(agent, dataset, audit.spread_over(dataset.rows, 500))
         if held_out is not None:
             row |= audit.held_out_errors(agent, dataset, held_out)
         if settings.policy:
-            row |= trust.policy_value(agent, dataset)
+            row |= policy_value()
         for reader in filter(None, readers):
             reader(dict(row))
 
@@ -123,10 +143,9 @@ def start(run: Run, has_own_code: bool) -> None:
         remedy = "name a new folder, or use uhm.load"
         is_function = settings.policy == GIVEN and not settings.began_in
         require(not (is_finished or is_function), f"{problem}: {remedy}")
-    if "log" in saved and settings.began_in:  # Of the earlier hashes, only a parent's compare.
-        theirs = saved["identity"].get("inputs") or {}
-        parent = {"parent": theirs["parent"]} if "parent" in theirs else {}
-        saved["identity"]["inputs"] = (settings.inputs or {}) | parent or None
+    if "log" in saved and settings.began_in:
+        theirs = saved["identity"].get("inputs")
+        saved["identity"]["inputs"] = inputs.of_older_run(theirs, settings.inputs)
     if saved:
         run.restore(saved)
         upgrade.finish_due_rows(run, saved)
@@ -160,8 +179,10 @@ def built_agent(
         units = starts.same_shapes(make_units(**source["units"]), units)
         if not older:
             starts.check_reach(units, dataset.units)
-    if settings.policy and policy is None:
-        policy = stored.load_policy(settings.policy, units, settings.device)
+        if not (older or settings.as_stated):
+            starts.check_units(units, dataset, settings.rounds)
+    if settings.policy:
+        policy = stored.usable_policy(settings.policy if policy is None else policy, units)
 
     torch.manual_seed(settings.seed)
     agent: Any = make_agent(settings, units, **parts)

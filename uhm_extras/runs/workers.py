@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import multiprocessing
 import sys
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any
 import uhm
 from uhm import Agent, Row
 from uhm_extras.processes import follow_parent
+from uhm_extras.runs.envs import name_of
 
 CHECKED = 2  # episodes that the run plays as well, to see that the workers' environment is its own
 worker: dict[str, Any] = {}  # a worker's own agent and environment
@@ -18,9 +20,19 @@ worker: dict[str, Any] = {}  # a worker's own agent and environment
 
 def evaluator(env: Any, count: int, make_env: Callable[[], Any]) -> Callable[..., Row]:
     """Workers are forks, which inherit a script's set-up. Only on Linux are those safe."""
-    if count and sys.platform == "linux":
-        return functools.partial(evaluate, env=env, count=count, make_env=make_env)
-    return functools.partial(uhm.evaluate, env=env)
+
+    def score(agent: Agent, episodes: int) -> Row:
+        try:
+            if count and sys.platform == "linux":
+                scores = evaluate(agent, env, episodes, count, make_env)
+            else:
+                scores = uhm.evaluate(agent, env, episodes)
+        except uhm.InputError as error:
+            raise uhm.InputError(f"{name_of(env)} gave what cannot be used: {error}") from error
+        uhm.require(math.isfinite(scores["return"]), f"{name_of(env)} gave a non-finite reward")
+        return scores
+
+    return score
 
 
 def start(agent: Agent, make_env: Callable[[], Any]) -> None:
