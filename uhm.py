@@ -10,10 +10,12 @@ and the critic backs up from there. One update, on rows (s, a, r, s', a'):
     2. ã = a' with probability β, else π(s')               π is the EMA of the actor μ, plus noise
     3. x1 = s' if n = 1, else flow_ema(x0 | s', ã, n - 1)  a terminal s' is its own future
     4. model   ‖v((1 - τ) x0 + τ x1, τ | s, a, n) - (x1 - x0)‖²
-    5. critic  (Q(s, a) - G)², with G = r + γ (w_ξ R + w_ν Q_ema)(x1, π(x1))
+    5. critic  (Q(s, a) - G)², with G = r + γ (w_ξ R(x1, a1) + w_ν Q_ema(x1, a1)) and a1 = π(x1)
     6. reward  (R(s, a) - r)²
     7. actor   α ‖μ(s) - a‖² - Q(s, μ(s))
     8. one optimizer step on the sum, then the EMA
+
+k_max caps n where a mass q of horizons is left, and w_ξ and w_ν make one n stand for all of them.
 
 Read `UHM.losses` first: it is steps 1 to 7, and nothing in this file overrides it. The lines from
 "method begins" to "method ends" need only torch: paste them anywhere. The rest is a trainer for
@@ -27,7 +29,7 @@ OGBench. These choices are ours, and docs/method.md has their reasons:
     --preset cpu   small networks with a sine layer; faster rates, an earlier rise of λ and a
                    falling step size; a flow that predicts the move (OffsetFlow); more rows near
                    goals and switches (AugmentedDataset.sample); on some sets Soap for Adam, one
-                   critic, and another reward, β, λ_f, γ or α. CPU_PRESET has every number.
+                   critic, and another β, λ_f, γ or α. CPU_PRESET has every number.
 """
 
 import difflib
@@ -107,7 +109,7 @@ class Hyperparameters:
     reward_width: int = 512  # the same, for the reward net
     depth: int = 4  # hidden layers in each network
     critics: int = 2  # how many there are; their mean is Q
-    activation: Literal["gelu", "relu", "sine"] = "gelu"  # sine: ReLU, after one sine layer
+    activation: Literal["gelu", "relu", "sine"] = "gelu"  # sine: ReLU, but see MLP
     device: str = "cpu"  # cpu, cuda or cuda:N
 
 
@@ -120,7 +122,7 @@ class Batch:
         actions: object,
         rewards: object,
         next_observations: object,
-        terminals: object,  # Is s' terminal? A timeout is not, nor are OGBench's `terminals`.
+        terminals: object,  # Is s' terminal? A timeout, which OGBench's `terminals` mark, is not.
         next_actions: object = None,  # NaN in a row that has none; ã is then the policy's
         device: str | None = None,
     ):
@@ -133,15 +135,16 @@ class Batch:
         self.reward = rows(rewards).flatten()
         self.next_observation = rows(next_observations)
         self.terminal = rows(terminals).flatten() != 0
-        self.next_action = self.action * math.nan if next_actions is None else rows(next_actions)
+        unknown = torch.full_like(self.action, math.nan)
+        self.next_action = unknown if next_actions is None else rows(next_actions)
         self.absorbed = torch.zeros_like(self.terminal)  # Is s terminal already?
 
 
 class Noise(NamedTuple):
     """All that is random in an update, so that the loss is a pure function."""
 
-    horizon: Tensor  # (B,) uniform
-    coin: Tensor  # (B,) uniform
+    horizon: Tensor  # (B,) uniform, which decides n
+    coin: Tensor  # (B,) uniform, which is compared with β
     tau: Tensor  # (B, 1) uniform
     x0: Tensor  # (B, S) normal
     action: Tensor  # (2, B, A) normal: for ã, and for the action at x1
@@ -160,11 +163,11 @@ def scheduled_lambda(progress: Tensor, lambda_final: float) -> Tensor:
 def max_horizon(lam: Tensor, gamma: float, tail_mass: float) -> Tensor:
     """k_max, the least k ≥ 1 with (λγ)^k ≤ q."""
     steps = math.log(tail_mass) / torch.log(lam * gamma)  # 0 at λ = 0, where the logarithm is -∞
-    return torch.ceil(0.999999 * steps).clamp(min=1)  # Rounding must not lift an exact power.
+    return torch.ceil(0.999999 * steps).clamp(min=1)  # An exact 3 must not round up to 4.
 
 
 def sample_horizon(uniform: Tensor, lam: Tensor, gamma: float, k_max: Tensor) -> Tensor:
-    """n = min(Geom(1 - λγ), k_max), by the inverse CDF: torch's samplers wait for the host."""
+    """n = min(Geom(1 - λγ), k_max), by the inverse CDF: torch's sampler would stall a GPU."""
     failures = torch.log1p(-uniform) / torch.log(lam * gamma)
     return torch.minimum(1 + failures.floor(), k_max)
 
@@ -209,7 +212,7 @@ class Measure:
 
 
 class MLP(nn.Module):
-    """A network on its joined inputs. With `norm`, a LayerNorm follows each hidden layer."""
+    """A network on its joined inputs. With `norm`, a LayerNorm precedes each activation."""
 
     def __init__(
         self,
@@ -222,7 +225,8 @@ class MLP(nn.Module):
     ):
         super().__init__()
         self.activation = nn.GELU() if activation == "gelu" else nn.ReLU()
-        self.has_sine = norm and activation == "sine"  # Ours: it tells like states apart sooner.
+        # Ours: a sine first layer separates nearby states sooner. It needs the LayerNorm.
+        self.has_sine = norm and activation == "sine"
         self.layers = nn.ModuleList(
             nn.Sequential(nn.Linear(size, width), nn.LayerNorm(width) if norm else nn.Identity())
             for size in [inputs] + [width] * (depth - 1)
@@ -275,7 +279,7 @@ class Critic(nn.Module):
             MLP(inputs, 1, settings.width, settings.depth, True, settings.activation)
             for _ in range(settings.critics)
         )
-        self.scale = nn.Buffer(torch.tensor(1.0))  # the unit of Q in the actor's loss
+        self.scale = nn.Buffer(torch.tensor(1.0))  # divides Q in the actor's loss
 
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
         return torch.stack([twin(observation, action)[..., 0] for twin in self.twins])
@@ -382,9 +386,10 @@ class UHM(nn.Module):
         # 7. The actor climbs Q, and stays near the data.
         actor_loss = self.actor.loss(batch, lambda action: self.frozen_q(batch, action))
 
+        shortest = n.argmin(0, keepdim=True)  # An index with no axis would stall a GPU.
         metrics = {
             "model_loss": model_loss,
-            "step_loss": errors[n.argmin(0, keepdim=True)][0],  # of the row with the least n
+            "step_loss": errors[shortest][0],  # on one real step, so it does not grow with λ
             "critic_loss": critic_loss,
             "reward_loss": reward_loss,
             "actor_loss": actor_loss,
@@ -443,7 +448,7 @@ class UHM(nn.Module):
 
     def update(self, batch: Batch, losses: Losses | None = None) -> Metrics:
         """Step 8. `losses` may be a compiled self.losses. Nothing here waits for the device."""
-        if losses is None:  # The check takes a tenth of a compiled update's time.
+        if losses is None:  # `updates` checks just once, since that is slow beside a compiled loss.
             self.check_networks()
             losses = self.losses
         noise = self.draw_noise(len(batch.reward))
@@ -471,6 +476,7 @@ FORMAT_VERSION = 4  # of checkpoints and run folders
 # A run keeps this text, which tells it from the runs of an edited file. A notebook has no file.
 SOURCE = Path(__file__).read_text("utf-8") if "__file__" in globals() else f"cell {uuid.uuid4()}"
 Row = dict[str, Any]  # named values, as JSON holds them
+FLOW_OUTPUTS = ["velocity", "offset", "sines"]
 
 
 @dataclass(kw_only=True)
@@ -479,7 +485,7 @@ class Basics:
 
     env_id: str | None = None  # an OGBench set, such as puzzle-3x3-play
     task: int | None = None  # which of the set's five tasks
-    preset: str = "cpu"  # cpu: small and quick, on any device. paper: large, and with no aids.
+    preset: str = "paper"  # cpu: small and quick, on any device. paper: large, and for a GPU.
     seed: int = 0  # of the weights, batches, noise and evaluation episodes
     run_dir: str | Path | None = None  # where the run is saved and continued (None: under runs/)
     dataset_dir: str | Path = "~/.ogbench/data"  # where OGBench's files are kept
@@ -489,7 +495,7 @@ class Basics:
 class Settings(Hyperparameters, Basics):
     """A run's settings. The defaults here are the paper preset's; `Args` applies the tables."""
 
-    # The data decides these two, so they are no flags.
+    # ClassVar hides these two from the command line. An Agent fills them in from its data.
     observation_dim: ClassVar = 0  # type: ignore[misc]
     action_dim: ClassVar = 0  # type: ignore[misc]
 
@@ -497,16 +503,16 @@ class Settings(Hyperparameters, Basics):
     reward: Literal["sparse", "dense"] = "sparse"  # -1 until solved, or OGBench's own
     optimizer: Literal["adam", "soap"] = "adam"  # SOAP costs more, and needs fewer updates.
     flow_output: str = "velocity"  # or offset or sines, which predict a move
-    round_binary: bool = False  # the offset flow rounds switches: observations with two values
+    round_binary: bool = False  # round generated switches: features with just two values
     goal_fraction: float = 0.0  # the share of rows from the ten steps before a terminal state
-    flip_fraction: float = 0.0  # the share from beside a flip of a switch
+    flip_fraction: float = 0.0  # the share of rows next to a change in a switch
     decay_fraction: float = 0.0  # the last share of training, in which the step size falls
     dataset_episodes: int | None = None  # use only the first so many episodes
     eval_episodes: int = 50  # in each of the three evaluations that make the score; 0 skips them
     eval_every: int | None = None  # updates between evaluations (None: a tenth of the run)
     log_every: int = 1000  # updates between rows of metrics.jsonl
-    checkpoint_every: int = 10_000  # the most updates between checkpoints; time also brings one
-    threads: int | None = None  # on a CPU; they change how sums round (None: 1, or up to 4 if long)
+    checkpoint_every: int = 10_000  # updates between checkpoints; 30 seconds also bring one
+    threads: int | None = None  # CPU threads (None: 1, or up to 4 for a long run)
     compile: bool = True  # compile the loss, if the run is long
 
     def is_long(self) -> bool:
@@ -526,8 +532,9 @@ def family(name: str, sizes: str, kinds: str, **row: object) -> dict[str, Row]:
 
 
 # OGBench's sets with state vectors. The task is OGBench's default, and λ_f the paper's.
-# docs/method.md says where α and γ come from.
-MAZE, ARM = "navigate stitch", "play noisy"
+# α and γ are ReBRAC's. Point mazes, noisy and explore sets, and the larger cubes and puzzles have
+# none published, and borrow a similar set's, untuned.
+MAZE, ARM = "navigate stitch", "play noisy"  # the kinds of data
 ENVIRONMENTS: dict[str, Row] = {
     **family("pointmaze", "medium large giant teleport", MAZE, alpha=0.004, gamma=0.995),
     **family("antmaze", "medium large teleport", "navigate stitch explore", alpha=0.003),
@@ -545,8 +552,8 @@ ENVIRONMENTS: dict[str, Row] = {
     "scene-noisy": {"task": 2, "alpha": 0.1},
 }
 
-# What makes the method learn in minutes. Each row whose key is part of a set's name applies, in
-# turn. A set that only the first fits has not been seen to learn so, and defaults to `paper`.
+# The cpu preset is SMALL, and then each row of CPU_PRESET whose key occurs in the set's name.
+# A set that only "" matches has not been seen to learn so, and defaults to the paper preset.
 SMALL: Row = {
     "total_steps": 120_000,
     "width": 160,
@@ -573,7 +580,7 @@ CPU_PRESET: dict[str, Row] = {
                       ema_rate=0.2, width=64, flow_output="sines", flow_steps=3),
     "antmaze": dict(SOAP, total_steps=30_000, gamma=0.995, beta=1.0, lambda_final=0.93,
                     alpha=0.01, activation="relu"),
-    # This ant acts at random, so the model must follow the policy, and not far.
+    # Explore data is random, so the model follows the policy, over short horizons.
     "explore": dict(SOAP, total_steps=20_000, beta=0.3, lambda_final=0.3, alpha=0.003,
                     ema_rate=0.1),
 }  # fmt: skip
@@ -607,13 +614,13 @@ def cpu_rows(name: str) -> list[Row]:
 
 
 def defaults(env_id: str | None, given: Row) -> Row:
-    """What a set, in any of OGBench's spellings, and a preset change of Settings' defaults."""
+    """The defaults for a set and a preset. `env_id` may be in any of OGBench's spellings."""
     values: Row = {"env_id": env_id, "device": "cuda" if torch.cuda.is_available() else "cpu"}
     pattern = r"(.+?)(?:-singletask)?(?:-task([1-5]))?(?:-v0)?(?:\.npz)?"
-    spelling = re.fullmatch(pattern, env_id or "")
-    if not spelling or spelling[1] not in ENVIRONMENTS:
+    match = re.fullmatch(pattern, env_id or "")
+    if not match or match[1] not in ENVIRONMENTS:
         return values
-    name, task = spelling.groups()
+    name, task = match.groups()
     preset = given.get("preset", "cpu" if cpu_rows(name) else "paper")
     values |= {"env_id": name, "task": 1, "preset": preset} | ENVIRONMENTS[name]
     if task:
@@ -627,11 +634,11 @@ def defaults(env_id: str | None, given: Row) -> Row:
 
 def resolve(args: Settings) -> Settings:
     """A checked copy of the settings."""
-    types: dict = {bool: bool, int: int, float: float | int, int | None: int | None}
+    accepted: dict = {bool: bool, int: int, float: float | int, int | None: int | None}
     for setting in fields(args):
         value = getattr(args, setting.name)
         problem = f"{setting.name} is {value!r}, and must be of type {setting.type}"
-        require(isinstance(value, types.get(setting.type, object)), problem)
+        require(isinstance(value, accepted.get(setting.type, object)), problem)
         require(get_origin(setting.type) is not Literal or value in get_args(setting.type), problem)
 
     def check(low: float, high: float, *names: str) -> None:
@@ -658,7 +665,7 @@ def resolve(args: Settings) -> Settings:
 
 
 # ----- The augmented-state dataset ----------------------------------------------------------------
-BIT = 3.0  # A switch is ±BIT: networks learn switches sooner when they stand out.
+BIT = 3.0  # A switch is a feature with two values. As ±BIT it stands out, and is learned sooner.
 
 
 @dataclass
@@ -670,17 +677,17 @@ class Units:
     action_centre: Tensor
     action_scale: Tensor
     reward_scale: float  # the largest |r|
-    reward_size: float  # a typical |r|; in standard units, as are the fields below
+    reward_size: float  # the size of a typical r; in standard units, as are the fields below
     mean_reward: float
     terminal_rate: float  # the share of moves that enter a terminal state
-    stride: Tensor  # (S,) a typical move
+    stride: Tensor  # (S,) a typical move: two standard deviations of s' - s
     binary: Tensor  # (S,) which observations are switches
 
 
 class AugmentedDataset(nn.Module):
     """Rows that each point to their successor, or to themselves if terminal or at a timeout."""
 
-    scale_floor = 0.05  # of an observation: an idle sensor must not look busy
+    scale_floor = 0.05  # the least scale, so that a nearly constant feature is not amplified
 
     def __init__(self, states: Tensor, successors: Tensor, actions: Tensor, rewards: Tensor):
         super().__init__()
@@ -693,7 +700,7 @@ class AugmentedDataset(nn.Module):
         moves = index[successors != index]
         terminal = states[:, -1] > 0
         self.rows: Tensor = nn.Buffer(torch.cat([moves, index[terminal]]))  # Goals teach Q = 0.
-        self.units = self.measure(moves)
+        self.units = self.compute_units(moves)
 
         # A short run would meet too few of the rows that reach a goal, or flip a switch.
         ten_steps_on = moves
@@ -702,7 +709,7 @@ class AugmentedDataset(nn.Module):
         self.goal_rows: Tensor = nn.Buffer(moves[terminal[ten_steps_on]])
         switches = states[:, self.units.binary]
         flips = (switches != switches[successors]).any(1)
-        near_flip = flips | flips[successors] | flips.roll(1)
+        near_flip = flips.roll(1) | flips | flips[successors]  # the last move, this one, the next
         self.flip_rows: Tensor = nn.Buffer(moves[near_flip[moves]])
 
         fingerprint = self.fingerprint(states, successors, actions, rewards)
@@ -715,14 +722,14 @@ class AugmentedDataset(nn.Module):
             digest.update(column.numpy().ravel().data)
         return digest.hexdigest()[:16]
 
-    def measure(self, moves: Tensor) -> Units:
-        """The data's units, from the rows that have a successor. Actions keep their own."""
+    def compute_units(self, moves: Tensor) -> Units:
+        """The data's units, from the rows that have a successor. Actions are not rescaled."""
         observations = self.states[:, :-1]
         low, high = observations.aminmax(dim=0)
         binary = (low < high) & ((observations == low) | (observations == high)).all(0)
         batch = self.batch(moves)
         spread, mean = torch.std_mean(batch.observation, 0)
-        spread = spread.clamp(min=(high - low) / 20)  # Spikes must not tower over the rest.
+        spread = spread.clamp(min=(high - low) / 20)  # A rare spike must not become huge.
         scale = torch.where(binary, (high - low) / 2 / BIT, spread.clamp(min=self.scale_floor))
         stride = 2 * (batch.next_observation - batch.observation).std(0) / scale
         reward_scale = float(batch.reward.abs().max()) or 1.0
@@ -755,7 +762,7 @@ class AugmentedDataset(nn.Module):
         return batch
 
     def sample(self, agent: "Agent") -> Batch:
-        """Rows drawn evenly, of which some give way to rows near a flip or a goal."""
+        """Uniform rows, a share of which are replaced by rows near a flip or a goal."""
         args = agent.settings
 
         def draw(pool: Tensor) -> Tensor:
@@ -774,7 +781,8 @@ class AugmentedDataset(nn.Module):
 # ----- OGBench ------------------------------------------------------------------------------------
 def make_env(env_id: str, task: int | None = None, **options: Any) -> "gymnasium.Env":
     """One task of an OGBench set, or any other Gymnasium environment."""
-    warnings.filterwarnings("ignore", module=r"glfw|gymnasium\.spaces")  # of no display, and casts
+    # These warn of a missing display, and of casts to float32.
+    warnings.filterwarnings("ignore", module=r"glfw|gymnasium\.spaces")
     import gymnasium
     import mujoco
     import ogbench  # noqa: F401  # It registers its environments.
@@ -835,9 +843,10 @@ def read_ogbench(path: Path, args: Settings, env: "gymnasium.Env") -> AugmentedD
 
     at_goal = column("masks") == 0  # OGBench's masks and rewards describe s, and not s'.
     at_timeout = column("terminals") != 0
+    index = torch.arange(count)
     dataset = AugmentedDataset(
         states=augment(column("observations"), at_goal),
-        successors=torch.arange(count) + ~(at_goal | at_timeout),
+        successors=torch.where(at_goal | at_timeout, index, index + 1),
         actions=column("actions"),
         rewards=column("rewards").clamp(min=-1) if args.reward == "sparse" else column("rewards"),
     )
@@ -854,27 +863,29 @@ class ScaledCritic(Critic):
 
     def __init__(self, units: Units, settings: Settings):
         super().__init__(settings)
-        steps = 1 / (1 - settings.gamma * (1 - units.terminal_rate))
+        steps = 1 / (1 - settings.gamma * (1 - units.terminal_rate))  # discounted, in an episode
         self.mean = nn.Buffer(torch.tensor(units.mean_reward * steps))
-        self.scale.fill_(max(units.reward_size * steps, 4))  # 4 keeps a rare prize within reach.
+        # With rare rewards the typical return is near 0, so the scale has a floor.
+        self.scale.fill_(max(units.reward_size * steps, 4))
 
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
-        return self.mean + 0.05 * self.scale * super().forward(observation, action)
+        unit = 0.05 * self.scale  # Values differ by far less than their size.
+        return self.mean + unit * super().forward(observation, action)
 
 
 class OffsetFlow(Flow):
-    """Predicts the end point, as (x1 - s) / stride: a small network cannot carry s through."""
+    """Predicts the move (x1 - s) / stride, since a small network copies s to its output badly."""
 
     def __init__(self, units: Units, settings: Settings):
         super().__init__(settings)
         self.stride = nn.Buffer(units.stride.clone())
         self.rounded = nn.Buffer(units.binary & settings.round_binary, persistent=False)
         if settings.flow_output == "sines":
-            # The first layer starts with sines of s that are a few moves long, and resolve walls.
+            # Scale the first layer's weights on s, so that its sines are fine enough to see walls.
             self.net.has_sine = True
             size = len(self.stride)
-            weight = self.net.get_parameter("layers.0.0.weight")  # on x, τ, s, a and n
-            weight.data[:, size + 1 : 2 * size + 1] /= self.stride
+            state_columns = slice(size + 1, 2 * size + 1)  # The inputs are x, τ, s, a and n.
+            self.net.get_parameter("layers.0.0.weight").data[:, state_columns] /= self.stride
 
     def forward(self, x: Tensor, tau: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
         end_point = super().forward(x, tau, state, action, n)
@@ -882,7 +893,7 @@ class OffsetFlow(Flow):
 
     def sample(self, x: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
         x = state + self.stride * super().sample(x, state, action, n)
-        return torch.where(self.rounded, BIT * x.sign(), x)  # The critic never saw half a switch.
+        return torch.where(self.rounded, BIT * x.sign(), x)  # The critic knows only ±BIT.
 
     def error(self, x1: Tensor, noise: Noise, state: Tensor, action: Tensor, n: Tensor) -> Tensor:
         """The end point's error, since the velocity's has a pole at τ = 1."""
@@ -898,30 +909,32 @@ class Soap(torch.optim.Adam):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]  # It takes no closure.
-        starts = {weight: weight.clone() for weight in self.state if "basis" in self.state[weight]}
-        for weight in starts:
+        # Adam runs on a zeroed weight and a rotated gradient, so it leaves the rotated update.
+        old = {weight: weight.clone() for weight in self.state if "basis" in self.state[weight]}
+        for weight in old:
             weight.grad = weight.grad @ self.state[weight]["basis"]
-            weight.zero_()  # Adam then leaves just its move here, in that basis.
+            weight.zero_()
         super().step()
-        for weight, start in starts.items():
-            weight.copy_(start + weight @ self.state[weight]["basis"].mT)
+        for weight in old:
+            weight.copy_(old[weight] + weight @ self.state[weight]["basis"].mT)
 
     def refresh(self, step: int) -> None:
-        """Follow every 4th gradient's second moment, and turn to its eigenvectors every 40th."""
+        """Update the gradients' covariance every 4 steps, and its eigenbasis every 40."""
         for weight, state in self.state.items():
             if weight.grad is None or weight.ndim < 2 or step % 4 != 1:
                 continue
-            if "basis" not in state:  # A stack of matrices gets a stack of bases.
-                state["moment"] = torch.zeros_like(weight.grad.mT @ weight.grad)
-                state["basis"] = state["moment"] + torch.eye(weight.shape[-1], device=weight.device)
-            basis, moment = state["basis"], state["moment"]
-            moment.lerp_(weight.grad.mT @ weight.grad, 0.1)  # `step` left it in the basis.
+            sample = weight.grad.mT @ weight.grad  # `step` left the gradient in the basis.
+            if "basis" not in state:
+                state["moment"] = torch.zeros_like(sample)
+                state["basis"] = torch.ones_like(sample[..., 0]).diag_embed()
+            basis, covariance = state["basis"], state["moment"]
+            covariance.lerp_(sample, 0.1)
             if step % 40 == 1:  # In float32, eigh can fail to converge.
-                turn = torch.linalg.eigh(moment.nan_to_num().double()).eigenvectors.float()
-                basis.copy_(basis @ turn)  # All is in place, since a CUDA graph holds on to it.
-                moment.copy_(((moment @ turn).mT @ turn).mT)
-                state["exp_avg"].copy_(state["exp_avg"] @ turn)
-                state["exp_avg_sq"].copy_(state["exp_avg_sq"] @ turn**2)
+                rotation = torch.linalg.eigh(covariance.nan_to_num().double()).eigenvectors.float()
+                basis.copy_(basis @ rotation)  # in place, since a CUDA graph holds on to it
+                covariance.copy_(((covariance @ rotation).mT @ rotation).mT)
+                state["exp_avg"].copy_(state["exp_avg"] @ rotation)
+                state["exp_avg_sq"].copy_(state["exp_avg_sq"] @ rotation**2)
 
 
 class Scaler(nn.Module):
@@ -960,8 +973,13 @@ def in_blocks(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     return answers.reshape(inputs[0].shape[:-1] + answers.shape[1:])
 
 
+def names_of(*parts: Any) -> list[str]:
+    """A checkpoint holds no code, only the names of its classes. A partial has its function's."""
+    return sorted(getattr(part, "func", part).__name__ for part in parts)
+
+
 class Agent(UHM):
-    """UHM with our aids, in the data's own units. Its questions take one row, or many."""
+    """UHM with our aids, in the data's own units. Its queries take one row, or many."""
 
     settings: Settings
     code = hashlib.sha256(SOURCE.encode()).hexdigest()[:8]
@@ -970,10 +988,10 @@ class Agent(UHM):
         settings: Any = resolve(args)
         settings.observation_dim = len(units.observation_centre)
         settings.action_dim = len(units.action_centre)
-        self.check_fit(settings, units)
+        self.refuse_extras(settings, units)
         super().__init__(settings, **self.choose_parts(settings, units, parts))
         self.units = units
-        self.parts = sorted(part.__name__ for part in [type(self), *parts.values()])
+        self.parts = names_of(type(self), *parts.values())
         self.trained_by: str | None = self.code
         self.final_k_max = int(self.measure.schedule(torch.ones(1))[1])
         self.observations = Scaler(units.observation_centre, units.observation_scale)
@@ -981,9 +999,11 @@ class Agent(UHM):
         self.rewards = Scaler(torch.tensor(0.0), torch.tensor(units.reward_scale))
         self.to(settings.device, torch.float32)
 
-    def check_fit(self, settings: Settings, units: Units) -> None:
+    def refuse_extras(self, settings: Settings, units: Units) -> None:
+        """Settings and units that use the features of uhm_extras need its own agent."""
         is_plain = type(units) is Units and not getattr(settings, "is_extended", False)
         require(is_plain, "these settings or data need uhm_extras.agents.make_agent(args, units)")
+        require(settings.flow_output in FLOW_OUTPUTS, f"flow_output must be in {FLOW_OUTPUTS}")
 
     def choose_parts(self, settings: Settings, units: Units, given: Row) -> Row:
         """Our parts take the place of the paper's, and any given ones the place of ours."""
@@ -995,14 +1015,14 @@ class Agent(UHM):
 
     @property
     def args(self) -> Settings:
-        """The settings as they were given: a copy, so that no edit parts them from the networks."""
+        """The settings as they were given. It is a copy, so editing it cannot change the agent."""
         args = copy(self.settings)
         del args.observation_dim, args.action_dim
         return args
 
     def update(self, batch: Batch, losses: Losses | None = None) -> Metrics:
         metrics = self.capturable_update(batch, losses)
-        self.refresh(self.step)
+        self.refresh_soap(self.step)
         return metrics
 
     def capturable_update(self, batch: Batch, losses: Losses | None = None) -> Metrics:
@@ -1012,19 +1032,22 @@ class Agent(UHM):
             metrics[name] = metrics[name] * self.rewards.scale
         return metrics
 
-    def refresh(self, step: int | Tensor) -> None:
-        """The rest of an update, which does not."""
+    def refresh_soap(self, step: int | Tensor) -> None:
+        """Renew SOAP's bases, which a CUDA graph cannot capture."""
         if isinstance(self.optimizer, Soap):
             self.optimizer.refresh(int(step))
 
     def prepare(self, batch: Batch) -> Batch:
-        """Set the step size, which falls to 0 as a square, and standardise the batch."""
+        self.decay_learning_rate()
+        return self.standardise(batch)
+
+    def decay_learning_rate(self) -> None:
+        """Quadratically, to 0. After total_steps it is whole again, for fine-tuning."""
         args = self.settings
         if args.decay_fraction:
             left = (1 - self.step / args.total_steps) / args.decay_fraction
-            share = torch.where(left > 0, left.clamp(max=1) ** 2, 1)  # 1 again, to go on learning
+            share = torch.where(left > 0, left.clamp(max=1) ** 2, 1)
             self.optimizer.param_groups[0]["lr"].copy_(args.learning_rate * share)
-        return self.standardise(batch)
 
     def standardise(self, batch: Batch) -> Batch:
         batch = copy(batch)
@@ -1047,7 +1070,7 @@ class Agent(UHM):
         return self.actions.write(in_blocks(lambda s: self.actor.act(s, self.critic), observation))
 
     def plan(self, observations: ArrayLike) -> np.ndarray:
-        """The actions to take in turn before the next look, (N, 1, A)."""
+        """A chunk of actions to take in turn, (N, 1, A). Only uhm_extras makes longer ones."""
         return self.act(observations)[..., None, :]
 
     def value(self, observations: ArrayLike, actions: ArrayLike) -> np.ndarray:
@@ -1069,7 +1092,7 @@ class Agent(UHM):
         require(np.isin(n, range(1, self.final_k_max + 1)).all(), problem)
         require(np.shape(n) in [(), (1,), action.shape[:-1]], problem)
         state = nn.functional.pad(observation, (0, 1))  # with a flag of 0
-        steps = action.new_tensor(n).expand(action.shape[:-1])
+        steps = action.new_tensor(np.resize(n, action.shape[:-1]))  # One n serves every row.
         x1 = self.generate(torch.randn_like(state), state, action, steps)
         return self.observations.write(x1[..., :-1]), x1[..., -1].numpy(force=True) > 0
 
@@ -1143,7 +1166,7 @@ def read_checkpoint(path: str | Path) -> Row:
 
 
 def stored_run(folder: str | Path | None) -> Row:
-    """The checkpoint of the run in a folder, if there is a run. One that has lost it is refused."""
+    """A folder's checkpoint, or {} if it holds no run. A run with no checkpoint is refused."""
     names = "checkpoint.pt", "config.json", "metrics.jsonl", "result.json"
     if folder and any(Path(folder, name).expanduser().exists() for name in names):
         return read_checkpoint(folder)
@@ -1180,7 +1203,7 @@ def isolated(seed: int, device: str = "cpu", threads: int | None = None) -> Iter
         backends: Any = torch.backends
         for backend in (backends.cuda.matmul, backends.mkldnn.matmul):
             undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-            backend.fp32_precision = "ieee"  # With another, torch may refuse the next line.
+            backend.fp32_precision = "ieee"  # torch reports no precision while backends disagree.
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
 
         random.seed(seed)  # An environment may draw from any of the three generators.
@@ -1188,7 +1211,7 @@ def isolated(seed: int, device: str = "cpu", threads: int | None = None) -> Iter
         torch.default_generator.manual_seed(seed)
         torch.set_default_dtype(torch.float32)
         torch.set_num_threads(threads or 1)
-        if device == "cpu":  # On AMD's, "medium" is a quicker fp32 kernel. Others may use bf16.
+        if device == "cpu":  # On AMD CPUs, "medium" is a quicker fp32 kernel. Elsewhere it is bf16.
             is_amd = "AMD" in torch.cpu.get_capabilities()["cpu_name"]
             torch.set_float32_matmul_precision("medium" if is_amd else "highest")
         else:
@@ -1203,14 +1226,15 @@ def is_success(info: Row) -> bool:
     flag: Any = info.get("success", info.get("is_success"))
     if isinstance(flag, dict):  # robomimic's, which also holds the subtasks
         flag = flag.get("task", flag)
-    is_a_flag = np.ravel(flag).tolist() in ([True], [False], [None])
+    is_a_flag = np.ravel(flag).tolist() in ([True], [False], [None])  # also 0 or 1, or in an array
     require(is_a_flag, f"the environment's success must be True or False, not {flag!r:.80}")
     return bool(np.ravel(flag)[0])
 
 
 def learns_another_reward(args: Settings) -> bool:
     """OGBench's arm pays -1 for each unsolved part, and the sparse reward -1 for all of them."""
-    return args.reward == "sparse" and args.task is not None and "maze" not in f"{args.env_id}"
+    is_arm = args.env_id in ENVIRONMENTS and args.env_id.startswith(("cube", "puzzle", "scene"))
+    return is_arm and args.reward == "sparse"
 
 
 def play(agent: Agent, env: "gymnasium.Env", episode: int) -> Row:
@@ -1228,14 +1252,15 @@ def play(agent: Agent, env: "gymnasium.Env", episode: int) -> Row:
                 observation, reward, terminated, truncated, info = env.step(action)
                 rewards.append(np.array(reward).item())
                 infos.append({key: info[key] for key in info.keys() & {"success", "is_success"}})
-                if done := terminated or truncated:
+                done = terminated or truncated
+                if done:
                     break
     if any(infos):
         successes = [is_success(info) for info in infos]
         scores |= {"success": successes[-1], "success_ever": any(successes)}
     learned = np.sign(rewards) if learns_another_reward(args) else np.array(rewards)
-    discounted = learned @ args.gamma ** np.arange(len(rewards))
-    return scores | {"return": sum(rewards), "discounted_return": float(discounted)}
+    discounts = args.gamma ** np.arange(len(rewards))
+    return scores | {"return": sum(rewards), "discounted_return": float(learned @ discounts)}
 
 
 def means(rows: list[Row]) -> Row:
@@ -1267,7 +1292,7 @@ def score_line(agent: Agent, env: "gymnasium.Env", episodes: int | None) -> str:
 
 
 # ----- Updates, as quickly as the device allows ---------------------------------------------------
-MOST_THREADS = min(4, torch.get_num_threads())  # torch's own number is the cores' or OpenMP's.
+MOST_THREADS = min(4, torch.get_num_threads())  # torch counts cores, or obeys OMP_NUM_THREADS.
 
 
 def compiled(losses: Losses) -> Losses:
@@ -1316,18 +1341,19 @@ def updates(
     agent: Agent, dataset: AugmentedDataset, compile: bool, capture: bool
 ) -> Iterator[Metrics]:
     """The metrics of one update after another."""
+    agent.check_networks()
     losses = compiled(agent.losses) if compile else agent.losses
     if capture:
         results = replayed(lambda: agent.capturable_update(dataset.sample(agent), losses))
         for step, metrics in enumerate(results, int(agent.step) + 1):
-            agent.refresh(step)
+            agent.refresh_soap(step)
             yield metrics
-    while True:
+    while True:  # Capture is off, or it has failed.
         yield agent.update(dataset.sample(agent), losses)
 
 
-def giving_way(results: Iterator[Metrics]) -> Iterator[Metrics]:
-    """Go down to one thread if the cores are busy: there, threads spin waiting for each other."""
+def with_thread_fallback(results: Iterator[Metrics]) -> Iterator[Metrics]:
+    """Drop to one thread if other jobs use the cores, since waiting threads spin."""
     yield next(results)  # It compiles, on one core.
     while torch.get_num_threads() > 1:
         seconds = core_seconds = 0.0
@@ -1353,7 +1379,7 @@ def training_times(log: list[Row]) -> dict[int, float]:
     return times
 
 
-def circumstances(agent: Agent) -> Row:
+def run_metadata(agent: Agent) -> Row:
     """What config.json says of a run, besides its settings and its data."""
     args, on_gpu = agent.settings, agent.step.is_cuda
     processor = torch.cpu.get_capabilities()["cpu_name"]
@@ -1366,6 +1392,14 @@ def circumstances(agent: Agent) -> Row:
         "code": {"version": __version__, "hash": agent.code},
         "versions": {x: importlib.metadata.version(x) for x in packages if x in sys.modules},
     }
+
+
+def evaluation_schedule(args: Settings) -> dict[int, int]:
+    """The episodes to play at each step. Only the last three count, so the others are short."""
+    every = args.eval_every or math.ceil(args.total_steps / 10)
+    steps = [*range(every, args.total_steps, every), args.total_steps]
+    short = dict.fromkeys(steps[:-3], min(args.eval_episodes, 10))
+    return short | dict.fromkeys(steps[-3:], args.eval_episodes)
 
 
 class Run:
@@ -1381,6 +1415,7 @@ class Run:
     ):
         self.agent, self.dataset, self.name = agent, dataset, name
         self.score, self.callback = score, callback
+        self.rng: Any = torch.cuda if agent.step.is_cuda else torch  # whose generator it draws on
         args = agent.args
         self.identity = args.deciding() | {  # what must be the same for the run to continue
             "on a GPU": agent.step.is_cuda,
@@ -1390,20 +1425,14 @@ class Run:
         digest = hashlib.sha256(f"{sorted(self.identity.items())} {agent.code}".encode())
         self.folder = Path(args.run_dir or f"runs/{name}-{digest.hexdigest()[:8]}").expanduser()
         agent.settings.run_dir = str(self.folder)
-        self.config: Row = as_json(vars(agent.args)) | circumstances(agent)
+        self.config: Row = as_json(vars(agent.args)) | run_metadata(agent)
         self.config["data"] = dataset.summary
 
-        # The last three evaluations make the score. The others only draw the curve.
-        every = args.eval_every or math.ceil(args.total_steps / 10)
-        steps = [*range(every, args.total_steps, every), args.total_steps]
-        self.episodes = dict.fromkeys(steps, min(args.eval_episodes, 10))
-        self.episodes |= dict.fromkeys(steps[-3:], args.eval_episodes)
-        if score is None or not args.eval_episodes:
-            self.episodes = {}
-
+        self.episodes = evaluation_schedule(args) if score and args.eval_episodes else {}
         self.log: list[Row] = []
         self.sums: Metrics = {}  # since the last row, on the device so that nothing waits for it
-        self.step = self.summed = 0
+        self.summed = 0  # the updates in those sums
+        self.step = 0
         self.row_started = self.saved_at = time.monotonic()
 
     def start(self) -> None:
@@ -1411,6 +1440,7 @@ class Run:
         agent, args = self.agent, self.agent.settings
         torch.set_num_threads(args.threads or self.config["threads"])
         if self.step < args.total_steps:
+            # A run that edited code continues records every hash, joined by "+".
             if agent.code not in self.config["code"]["hash"].split("+"):
                 self.config["code"]["hash"] += f"+{agent.code}"
             write_whole(self.folder / f"uhm-{agent.code}.txt", SOURCE.encode())
@@ -1433,7 +1463,7 @@ class Run:
         self.agent.restore(saved)
         optimizer = self.agent.optimizer
         optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizer"]})
-        (torch.cuda if self.agent.step.is_cuda else torch).set_rng_state(saved["rng"])
+        self.rng.set_rng_state(saved["rng"])
         self.config, self.log = saved["config"], saved["log"]
         self.step, self.sums, self.summed = int(self.agent.step), saved["sums"], saved["summed"]
         self.row_started = time.monotonic() - saved["row_seconds"]
@@ -1451,7 +1481,7 @@ class Run:
             summed=self.summed,
             row_seconds=time.monotonic() - self.row_started if self.summed else 0.0,
             optimizer=self.agent.optimizer.state_dict()["state"],
-            rng=(torch.cuda if self.agent.step.is_cuda else torch).get_rng_state(),
+            rng=self.rng.get_rng_state(),
         )
         write_rows(self.folder / "config.json", [self.config])
         write_rows(self.folder / "metrics.jsonl", self.log)
@@ -1475,7 +1505,8 @@ class Run:
 
     def save_is_due(self) -> bool:
         args = self.agent.settings
-        is_last, is_old = self.step == args.total_steps, time.monotonic() > self.saved_at + 30
+        is_last = self.step == args.total_steps
+        is_old = time.monotonic() > self.saved_at + 30
         return is_last or is_old or self.step % args.checkpoint_every == 0
 
     def add_row(self) -> None:
@@ -1499,7 +1530,8 @@ class Run:
     def finish(self) -> None:
         """The score is the mean of the last three evaluations, and never the best one."""
         last = [row for row in self.log if "return" in row][-3:]
-        result, seconds = means(last), training_times(self.log)[self.step]
+        result = means(last)
+        seconds = training_times(self.log)[self.step]
         about = {"data": self.dataset.summary, "format_version": FORMAT_VERSION, "step": self.step}
         about |= {"training_seconds": seconds, "evaluations": len(last)}
         write_rows(self.folder / "result.json", [result | about])
@@ -1514,7 +1546,7 @@ def fit(run: Run) -> None:
     compile = args.compile and args.is_long()
     results = updates(agent, run.dataset.to(args.device), compile, capture=agent.step.is_cuda)
     if args.threads is None:
-        results = giving_way(results)
+        results = with_thread_fallback(results)
 
     with tqdm(initial=run.step, total=args.total_steps, leave=False, disable=None) as bar:
         while run.step < args.total_steps:
@@ -1546,8 +1578,9 @@ def extras(request: str) -> ModuleType:
     """uhm_extras, for a request that is beyond this file. It builds on the module named `uhm`."""
     problem = f"{request} needs uhm_extras"
     require(importlib.util.find_spec("uhm_extras"), f"{problem}: pip install uhm's repository")
-    is_its_base = sys.modules.get("uhm") is sys.modules.get(__name__)
-    require(is_its_base, f"{problem}, which would ignore this copy: save it as its uhm.py")
+    would_import_this_file = sys.modules.get("uhm") is sys.modules.get(__name__)
+    problem += ", which would ignore this copy: save it in place of their uhm.py"
+    require(would_import_this_file, problem)
     return importlib.import_module("uhm_extras.api")
 
 
@@ -1557,17 +1590,19 @@ def nearest_sets(name: str, likeness: float = 0) -> str:
 
 def unknown_setting(values: Row) -> str | None:
     """The first of some settings that this file does not have, if there is one."""
-    choices = {"preset": ["cpu", "paper"], "flow_output": ["velocity", "offset", "sines"]}
+    choices = {"preset": ["cpu", "paper"], "flow_output": FLOW_OUTPUTS}
+    known = {setting.name for setting in fields(Settings)}
     for name, value in values.items():
-        if not hasattr(Settings, name) or (name in choices and value not in choices[name]):
+        if name not in known or (name in choices and value not in choices[name]):
             return f"the setting {name}={value!r}"
     return None
 
 
 def Args(env_id: str | None = None, **given: Any) -> Settings:
-    """The settings for a set and a preset, with whatever is given on top."""
+    """Make the Settings for a set and a preset, with whatever is given on top."""
     given = as_json({name: value for name, value in given.items() if value is not None})
-    values, saved = defaults(env_id, given) | given, stored_run(given.get("run_dir"))
+    values = defaults(env_id, given) | given
+    saved = stored_run(given.get("run_dir"))
     if saved and saved["format_version"] < FORMAT_VERSION:
         return extras("continuing a run of an earlier release").Args(env_id, **given)
     if values["env_id"] not in ENVIRONMENTS:
@@ -1580,7 +1615,7 @@ def Args(env_id: str | None = None, **given: Any) -> Settings:
 
 
 def Dataset(data: object) -> AugmentedDataset:
-    """Your own arrays or episodes, checked and linked. docs/data.md has the layouts."""
+    """Make an AugmentedDataset of your own arrays or episodes. docs/data.md has the layouts."""
     return extras("reading your own data").link(data)
 
 
@@ -1619,7 +1654,7 @@ def parse(words: list[str], usual: Settings) -> tuple[Row, list[str]]:
     def name_of(word: str) -> str:
         return word.partition("=")[0].removeprefix("--").replace("-", "_")
 
-    # Sweep tools write a switch as --compile=False. tyro takes only --compile and --no-compile.
+    # Sweep tools write --compile=False. tyro takes only --compile and --no-compile.
     spelt = []
     for word in words:
         value = word.partition("=")[2].lower()

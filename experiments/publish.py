@@ -1,23 +1,21 @@
-"""Keep a finished run's result, and rebuild the tables of docs/results.md and the README.
+"""Keep a finished run's score, and rebuild the tables of docs/results.md and the README.
 
 python experiments/publish.py                                  rebuild
-python experiments/publish.py RUN --name NAME [--agent FILE]   keep a run's logs, and its agent
+python experiments/publish.py RUN --name NAME [--agent FILE]   add to scores.csv; keep its agent
 
-A page names the runs for each block: `<!-- KIND: PATTERN ... -->` up to `<!-- end -->`. KIND is
-`table` (runs with logs), `claim` or `choices` (rows of scores.csv, which claim.py adds), or the
-name of a .png (curves).
+A page names the rows of scores.csv for each table: `<!-- KIND: PATTERN ... -->`, up to
+`<!-- end -->`. KIND is one of TABLES.
 """
 
 import argparse
 import csv
 import fnmatch
 import itertools
-import json
 import re
-import shutil
 import sys
 from collections.abc import Iterable
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
 
@@ -29,31 +27,13 @@ if __name__ == "__main__":
 
 import uhm  # noqa: E402
 from uhm import Row  # noqa: E402
-from uhm_extras.reports import intervals, pictures, tables  # noqa: E402
+from uhm_extras.reports import intervals, tables  # noqa: E402
 from uhm_extras.runs import stored  # noqa: E402
 
 RESULTS, PAGE = ROOT / "experiments" / "results", ROOT / "docs" / "results.md"
 SCORES = RESULTS / "scores.csv"
-BLOCK = re.compile(
-    r"(?s)(?P<start><!-- (?P<kind>table|claim|choices|[\w-]+\.png): (?P<patterns>.*?) -->\n)"
-    r".*?(?=<!-- end -->)"
-)
+BLOCK = re.compile(r"(?s)(?P<start><!-- (?P<kind>\w+): (?P<patterns>.*?) -->\n).*?(?=<!-- end -->)")
 ALGOS = ["uhm", "td", "dtd", "mbtd", "ghm"]
-PACKAGES = ("torch", "numpy", "ogbench", "mujoco", "gymnasium")
-
-
-def keep_logs(run: Path, name: str) -> None:
-    """Copy what the table needs, without the paths and package list of the machine that made it."""
-    uhm.require((run / "result.json").exists(), f"{run} is not a finished run")
-    uhm.require(not (RESULTS / name).exists(), f"{RESULTS / name} exists; delete it to replace it")
-    config = json.loads((run / "config.json").read_bytes())
-    config |= {"run_dir": name, "dataset": config.get("dataset") and Path(config["dataset"]).name}
-    config["dataset_dir"] = uhm.Settings.dataset_dir
-    config["versions"] = {key: config["versions"][key] for key in PACKAGES}
-    (RESULTS / name).mkdir(parents=True)
-    (RESULTS / name / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    for file in ("metrics.jsonl", "result.json"):
-        shutil.copy(run / file, RESULTS / name)
 
 
 def score_row(run: tables.Run, name: str, together: int = 1) -> Row:
@@ -89,9 +69,8 @@ def export_agent(run: Path, path: Path) -> None:
     for name, tensor in weights.items():
         if torch.allclose(tensor, online := weights[name.removeprefix("ema.")], rtol=0, atol=1e-5):
             weights[name] = online
-    torch.save(
-        {key: saved[key] for key in ("format_version", "args", "parts", "units", "weights")}, path
-    )
+    keys = "format_version", "args", "parts", "code", "units", "weights"
+    torch.save({key: saved.get(key) for key in keys}, path)
 
 
 def select(names: Iterable[str], patterns: str) -> list[str]:
@@ -104,21 +83,16 @@ def select(names: Iterable[str], patterns: str) -> list[str]:
     return list(dict.fromkeys(chosen))
 
 
-def listed(numbers: Iterable[float]) -> str:
-    return ", ".join(f"{number:.1f}" for number in numbers)
-
-
-def run_table(groups: list[tables.Group]) -> str:
-    """Every seed's score, or every task's: a few of those say more than their deviation does."""
-    rows = [["environment", "method", "data", "tasks", "seeds", "each run", "mean", "paper's UHM"]]
-    for group in groups:
-        tasks, seeds = tables.spaced(group.tasks), " ".join(map(str, group.seeds))
-        each = listed(run.score for runs in group.seeds.values() for run in runs)
-        unit = "return " if group.first.measure == "return" else ""
-        mean = f"{unit}{fmean(group.scores.values()):.1f}"
-        theirs = tables.paper_scores().get(group.env, {}).get("uhm", "")
-        rows.append([group.env, group.variant, group.data, tasks, seeds, each, mean, theirs])
-    return tables.markdown(rows)
+def run_table(rows: list[Row]) -> str:
+    """Each task's runs, by seed: a few scores say more than their deviation does."""
+    table = [["set", "task", "data", "seeds", "each seed", "mean"]]
+    for (env, task, data), group in itertools.groupby(
+        rows, itemgetter("environment", "task", "data")
+    ):
+        seeds, scores = zip(*((row["seed"], float(row["score"])) for row in group), strict=True)
+        each = ", ".join(f"{score:.0f}" for score in scores)
+        table.append([env, task, data, ", ".join(seeds), each, f"{fmean(scores):.0f}"])
+    return tables.markdown(table)
 
 
 def by_cell(rows: list[Row]) -> dict[str, dict[str, list[Row]]]:
@@ -143,49 +117,42 @@ def claim_table(rows: list[Row]) -> str:
     strata = {algo: [seed_scores(cells[env][algo]) for env in cells] for algo in ALGOS}
     mean = partial(intervals.with_interval, intervals.mean, digits=0)
     chance = partial(intervals.with_interval, intervals.chance_of_beating, digits=0)
-    table = [["environment", *map(str.upper, ALGOS), "the paper's, in that order"]]
+    table = [["set", *map(str.upper, ALGOS)]]
     for place, env in enumerate(cells):
-        theirs = tables.paper_scores().get(env)
-        ours = [mean([strata[algo][place]]) for algo in ALGOS]
-        table.append([env, *ours, ", ".join(theirs[algo] for algo in ALGOS) if theirs else ""])
-    table.append(["mean", *(mean(strata[algo]) for algo in ALGOS), ""])
+        table.append([env, *(mean([strata[algo][place]]) for algo in ALGOS)])
+    table.append(["mean", *(mean(strata[algo]) for algo in ALGOS)])
     chances = [chance(strata["uhm"] + strata[algo]) for algo in ALGOS[1:]]
-    return tables.markdown([*table, ["chance that UHM beats it", "", *chances, ""]])
+    return tables.markdown([*table, ["chance that UHM beats it", "", *chances]])
+
+
+def beside_table(rows: list[Row]) -> str:
+    """Our means, each set's above the paper's."""
+    table = [["set", "from", *map(str.upper, ALGOS)]]
+    for env, cells in by_cell(rows).items():
+        table.append([env, "ours", *(f"{fmean(seed_scores(own)):.0f}" for own in cells.values())])
+        if theirs := tables.paper_scores().get(env):
+            table.append(["", "the paper", *(theirs[algo] for algo in ALGOS)])
+    return tables.markdown(table)
 
 
 def choices_table(rows: list[Row]) -> str:
     """The α and λ_f that each algorithm took from the grid."""
-    table = [["environment", "updates", *map(str.upper, ALGOS)]]
+    table = [["set", "updates", *map(str.upper, ALGOS)]]
     for env, cells in by_cell(rows).items():
         chosen = [f"{own[0]['alpha']}, {own[0]['lambda_final']}" for own in cells.values()]
         table.append([env, f"{int(cells['uhm'][0]['updates']):,}", *chosen])
     return tables.markdown(table)
 
 
-def rebuilt_page(page: str, runs: list[tables.Run], folder: Path | None = None) -> str:
-    """The page with each block filled in. Curves are drawn only if there is a folder for them."""
-    by_name, scores = {run.config["run_dir"]: run for run in runs}, read_scores()
+TABLES = {"runs": run_table, "claim": claim_table, "beside": beside_table, "choices": choices_table}
 
+
+def rebuilt_page(page: str, scores: dict[str, Row]) -> str:
     def fill(block: re.Match[str]) -> str:
-        kind, patterns = block["kind"], block["patterns"]
-        if kind in ("claim", "choices"):
-            rows = [scores[name] for name in select(scores, patterns)]
-            text = claim_table(rows) if kind == "claim" else choices_table(rows)
-            return f"{block['start']}{text}\n"
-        groups, _ = tables.group_runs([by_name[name] for name in select(by_name, patterns)])
-        if kind != "table" and folder:
-            pictures.curves(groups, folder / kind)
-        text = run_table(groups) if kind == "table" else f"![Learning curves]({kind})"
-        return f"{block['start']}{text}\n"
+        rows = [scores[name] for name in select(scores, block["patterns"])]
+        return f"{block['start']}{TABLES[block['kind']](rows)}\n"
 
     return BLOCK.sub(fill, page)
-
-
-def unreported(page: str, runs: list[tables.Run]) -> list[str]:
-    """The names of the runs with logs that no table shows. Leaving one out would pick seeds."""
-    names = [run.config["run_dir"] for run in runs]
-    patterns = [block["patterns"] for block in BLOCK.finditer(page) if block["kind"] == "table"]
-    return [name for name in names if name not in select(names, " ".join(patterns))]
 
 
 def main() -> None:
@@ -197,17 +164,16 @@ def main() -> None:
     options = parser.parse_args()
     try:
         if options.run:
-            keep_logs(options.run, options.name or options.run.name)
+            runs, notes = tables.read_runs(options.run)
+            uhm.require(len(runs) == 1, f"{options.run} is not one finished run: {notes}")
+            keep_score(runs[0], options.name or options.run.name, together=1)
             if options.agent:
                 export_agent(options.run, options.agent)
-        runs, notes = tables.read_runs(RESULTS)
         for path in (ROOT / "README.md", PAGE):
             page = path.read_text(encoding="utf-8")
-            path.write_text(rebuilt_page(page, runs, path.parent), encoding="utf-8")
+            path.write_text(rebuilt_page(page, read_scores()), encoding="utf-8")
     except (uhm.InputError, OSError) as error:
         sys.exit(f"error: {error}")
-    for note in notes + [f"in no table of {PAGE.name}: {name}" for name in unreported(page, runs)]:
-        print(note, file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """The examples in the README and docs/ run as they are printed, and learn."""
 
 import re
+import shutil
 import sys
 import types
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -13,12 +15,16 @@ import uhm
 from helpers import (
     CHAIN,
     CHAIN_REWARDS,
+    ROOT,
     SMALL,
     chain_arrays,
     check_chain_values,
+    command,
     distance_from_the_chain,
     documented_code,
+    flags_for,
     method_block,
+    read_log,
 )
 
 pytestmark = pytest.mark.slow
@@ -54,8 +60,43 @@ def test_the_pasted_method_learns_from_a_replay_buffer():
         rows = rng.integers(20_000, size=count)
         return [array[rows] for array in arrays.values()]
 
-    policy = run_example(0, **pasted)["train_from"](types.SimpleNamespace(sample=sample), 1, 1, 800)
-    assert torch.all(policy(torch.tensor(STARTS)) > 0.5)
+    names, starts = run_example(0, **pasted), torch.tensor(STARTS)
+    model = names["train_from"](types.SimpleNamespace(sample=sample), 1, 1, 2000)
+    assert torch.all(model.actor.act(starts, model.critic) > 0.5)
+
+    place = starts = torch.full((500, 1), -0.9)
+    for n in range(1, 4):
+        place = place + 0.4 * model.actor.act(place, model.critic).detach()
+        futures, has_ended = names["where_the_policy_will_be"](model, starts, n)
+        assert abs(futures.mean() - place.mean()) < 0.2 and has_ended.float().mean() < 0.1
+
+
+def test_the_worked_edit_runs_and_is_drawn_beside_the_unedited_file():
+    page = (ROOT / "docs/extending.md").read_text(encoding="utf-8")
+    shutil.copytree(ROOT / "uhm_extras", "uhm_extras")
+    for path in "uhm.py", "eval.py", "tests/release-0.4/pointmaze-medium-navigate-v0.npz":
+        shutil.copy(ROOT / path, ".")
+    brief = flags_for(total_steps=4, eval_episodes=1, eval_every=4, dataset_dir=".", device="cpu")
+    outputs = []
+    for kind, text in re.findall(r"```(bash|diff)\n(.*?)```", page, re.DOTALL):
+        for hunk in text.split("@@\n") if kind == "diff" else []:
+            old, new = (re.sub(rf"(?m)^(?:{x}.*\n|.)", "", hunk) for x in (r"\+", "-"))
+            source = Path("uhm.py").read_text(encoding="utf-8")
+            assert source.count(old) == 1
+            Path("uhm.py").write_text(source.replace(old, new), encoding="utf-8")
+        for _, script, *words in map(str.split, text.splitlines() if kind == "bash" else []):
+            done = command(*words, *brief * (script == "uhm.py"), script=script)
+            assert done.returncode == 0, done.stderr
+            outputs.append(done.stdout)
+
+    plain, edited, scores, values = outputs
+    assert "td_error" in edited and "td_error" not in plain
+    copies = list(Path("runs/idea").glob("*/uhm-*.txt"))
+    assert sorted("expectile" in path.read_text("utf-8") for path in copies) == [False, True]
+    assert all(f"code {path.stem[4:]}" in scores for path in copies) and "expectile=0.7" in scores
+    q_means = [read_log(f"runs/idea/{name}")[-1]["q_mean"] for name in ("plain", "edited")]
+    assert q_means[0] != q_means[1] and all(f"q_mean {q:.1f}" in values for q in q_means)
+    assert Path("success.png").read_bytes() != Path("q.png").read_bytes()
 
 
 def test_a_gaussian_actor_learns():
@@ -141,11 +182,8 @@ def test_the_examples_without_a_simulator_value_a_policy_and_plan():
     assert names["best_action"](agent, [0.0], np.array([[-1.0], [1.0], [0.0]])) == 1
 
 
-def test_the_example_that_ranks_policies_prints_a_ranked_table(capsys):
-    """Briefly: tests/agents/test_trust.py checks such a value at full length."""
-    code = documented_code("docs/no-simulator.md")[0]
-    exec(code.replace("steps=2000", "steps=10").replace(".log()", ".log(rows=2000)"), {})
-    lines = capsys.readouterr().out.splitlines()[-3:]
-    rows = [[int(x) for x in re.findall(r"-?\d+", line.split(":")[1])] for line in lines]
-    assert all(low <= value <= high for value, low, high in rows)
-    assert [row[0] for row in rows] == sorted((row[0] for row in rows), reverse=True)
+def test_the_example_that_ranks_policies_orders_them_as_rollouts_do():
+    exec(documented_code("docs/no-simulator.md")[0], names := {})
+    truths = {name: names["hopper"].value(policy, 8) for name, policy in names["policies"].items()}
+    assert list(names["found"]) == sorted(truths, key=truths.get, reverse=True)
+    assert all(x.low < truths[name] < x.high for name, x in names["found"].items())

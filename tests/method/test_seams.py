@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import functools
 import itertools
 import math
 import pickle
@@ -193,3 +194,34 @@ def test_a_plain_agent_with_an_actor_of_ones_own_loads_with_that_actor():
     agent.save("agent.pt")
     loaded = uhm.load("agent.pt", actor=Cloner)
     assert (type(loaded), type(loaded.actor)) == (uhm.Agent, Cloner) and same_weights(loaded, agent)
+
+
+def plain_agent(**parts):
+    dataset = Dataset(episodes())
+    return uhm.Agent(uhm.Settings(**TINY), dataset.units, **parts), dataset
+
+
+def test_a_part_may_be_a_partial():
+    actor = functools.partial(uhm.Actor, outputs=2)
+    agent, _ = plain_agent(actor=actor)
+    agent.save("agent.pt")
+    assert same_weights(uhm.load("agent.pt", actor=actor), agent)
+
+
+def test_the_trainer_also_refuses_a_network_that_was_assigned_later():
+    agent, dataset = plain_agent()
+    agent.actor = uhm.Actor(agent.settings)
+    with pytest.raises(ValueError, match="would not learn"):
+        next(uhm.updates(agent, dataset, compile=False, capture=False))
+
+
+def test_one_n_in_a_list_serves_one_row_or_many():
+    agent, _ = plain_agent()
+    for shape in (), (4,):
+        futures, has_ended = agent.predict(np.zeros((*shape, 3)), np.zeros((*shape, 2)), [2])
+        assert (futures.shape, has_ended.shape) == ((*shape, 3), shape)
+
+
+def test_a_misspelt_flow_is_not_taken_for_another():
+    with pytest.raises(uhm.InputError, match="flow_output must be in"):
+        uhm.Agent(uhm.Settings(flow_output="velocty"), Dataset(episodes()).units)

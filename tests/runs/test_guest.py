@@ -108,7 +108,9 @@ def test_threads_give_way_only_on_busy_cores(cores_had, threads, monkeypatch):
             yield index
 
     torch.set_num_threads(2)
-    assert list(itertools.islice(uhm.giving_way(one_second_each()), 20)) == list(range(20))
+    assert list(itertools.islice(uhm.with_thread_fallback(one_second_each()), 20)) == list(
+        range(20)
+    )
     assert torch.get_num_threads() == threads
 
 

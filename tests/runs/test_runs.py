@@ -507,7 +507,7 @@ def test_returns_in_different_rewards_say_so():
     row = {"return": -900, "discounted_return": -80}
     labelled = "return (dense) -900, discounted_return (sparse) -80"
     assert uhm.describe(row, Args("puzzle-3x3-play")) == labelled
-    for args in Args("puzzle-3x3-play", reward="dense"), Args("antmaze-large-navigate"), Args():
+    for args in Args("puzzle-3x3-play", reward="dense"), Args("antsoccer-arena-navigate"), Args():
         assert uhm.describe(row, args) == "return -900, discounted_return -80"
 
 

@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -9,22 +10,30 @@ import uhm
 from experiments import body_values, claim, publish
 from helpers import ALGOS
 from uhm_extras.reports import intervals, tables
+from uhm_extras.runs.upgrade import upgrade_settings
 from uhm_extras.settings import all_settings
 
 
-def test_results_page_matches_the_committed_logs():
+def test_the_pages_match_the_committed_scores_and_leave_no_seed_out():
+    scores = publish.read_scores()
+    for path in publish.ROOT / "README.md", publish.PAGE:
+        page = path.read_text(encoding="utf-8")
+        assert publish.rebuilt_page(page, scores) == page
+    patterns = " ".join(block["patterns"] for block in publish.BLOCK.finditer(page))
+    current = {name for name in scores if not name.startswith(("grid-", "release"))}
+    assert set(publish.select(scores, patterns)) == current
+
+
+def test_the_main_commands_logs_give_its_committed_scores():
     runs, notes = tables.read_runs(publish.RESULTS)
-    assert runs and not notes
-    page = publish.PAGE.read_text(encoding="utf-8")
-    assert publish.rebuilt_page(page, runs) == page
-    assert publish.unreported(page, runs) == []
-    readme = (publish.ROOT / "README.md").read_text(encoding="utf-8")
-    assert publish.rebuilt_page(readme, runs) == readme
+    kept = [publish.read_scores()[f"default-{run.config['run_dir']}"] for run in runs]
+    assert len(runs) == 3 and not notes
+    assert [row["score"] for row in kept] == [f"{run.score:.2f}" for run in runs]
 
 
 def test_a_run_from_before_soap_is_not_taken_for_one_with_it():
-    (run,), _ = tables.read_runs(publish.RESULTS / "cube-single-task2-seed0")
-    assert run.config["began_in"] == 2 and "optimizer=adam" in tables.variant_label(run.config)
+    config = json.loads((publish.ROOT / "tests/release-0.3/cube/config.json").read_bytes())
+    assert "optimizer=adam" in tables.variant_label(upgrade_settings(config, 2))
 
 
 def compact(table):
@@ -38,22 +47,19 @@ def made_up_run(name, score, **settings):
     return tables.Run(config, score, {1: score}, "success", result, {1: 120})
 
 
-RUNS = [
-    made_up_run("td-1", 10, algo="td", seed=1, width=8),
-    made_up_run("uhm-1", 20, seed=1, width=8, beta=1.0),
-    made_up_run("uhm-2", 50, seed=2, width=8, beta=1.0),
-    made_up_run("ghm-1", 0, algo="ghm", seed=1),
-]
-
-
 def row_of(score, **settings):
     row = publish.score_row(made_up_run("run", score, **settings), "run")
     return {key: str(value) for key, value in row.items()}  # as a CSV file gives it back
 
 
 def test_a_table_shows_each_seed_of_the_runs_that_it_names():
-    page = publish.rebuilt_page("a\n<!-- table: uhm-* -->\nstale\n<!-- end -->\nb", RUNS)
-    assert "| official, 1,000 rows | 2 | 1 2 | 20.0, 50.0 | 35.0 | 43 |" in compact(page)
+    scores = {
+        "td-1": row_of(10, algo="td"),
+        "uhm-1": row_of(20, seed=1),
+        "uhm-2": row_of(50, seed=2),
+    }
+    page = publish.rebuilt_page("a\n<!-- runs: uhm-* -->\nstale\n<!-- end -->\nb", scores)
+    assert "| scene-play | 2 | official, 1,000 rows | 1, 2 | 20, 50 | 35 |" in compact(page)
     assert "stale" not in page and page.endswith("<!-- end -->\nb")
 
 
@@ -68,7 +74,11 @@ def test_the_claims_table_averages_tasks_within_a_seed_and_weighs_the_sets_alike
     first, _, means, chances = compact(publish.claim_table(rows)).splitlines()[2:]
     # One resample in 27, which is over 2.5%, is the worst seed three times.
     cells = " | ".join(f"{mean} [{mean - 20}, {mean + 20}]" for mean in (23, 33, 43, 53, 63))
-    assert first == f"| scene-play | {cells} | 43, 40, 76, 31, 44 |"
+    assert first == f"| scene-play | {cells} |"
+    beside = (
+        "| scene-play | ours | 23 | 33 | 43 | 53 | 63 |\n| | the paper | 43 | 40 | 76 | 31 | 44 |"
+    )
+    assert beside in compact(publish.beside_table(rows))
     assert means.startswith("| mean | 37 [27, 47] | 42 [32, 52] |")
     # Of nine pairs, UHM wins 3, 2, 1 and 0.5 on the first set, and ties all on the second.
     assert re.findall(r"(\d+) \[", chances) == ["42", "36", "31", "28"]
@@ -130,16 +140,9 @@ def test_the_committed_claim_has_each_grids_best_point_and_the_sets_length(env):
         assert {tuple(float(row[key]) for key in keys) for row in final} == {best}
 
 
-def test_a_run_that_is_only_drawn_counts_as_unreported(tmp_path):
-    page = "<!-- table: uhm-* td-1 -->\n<!-- end -->\n<!-- all.png: * -->\n<!-- end -->"
-    assert publish.unreported(page, RUNS) == ["ghm-1"]
-    assert "![Learning curves](all.png)" in publish.rebuilt_page(page, RUNS, tmp_path)
-    assert (tmp_path / "all.png").read_bytes().startswith(b"\x89PNG")
-
-
 def test_block_that_names_no_run_is_refused():
     with pytest.raises(uhm.InputError, match=r"runs dtd-\*, and there are none"):
-        publish.rebuilt_page("<!-- table: td-* dtd-* -->\n<!-- end -->", RUNS)
+        publish.rebuilt_page("<!-- runs: td-* dtd-* -->\n<!-- end -->", {"td-1": row_of(0)})
 
 
 @pytest.mark.slow

@@ -51,5 +51,5 @@ def test_the_gpu_check_writes_its_report():
     done = command("--out", "report.md", script=ROOT / "experiments/gpu_check.py")
     report = Path("report.md").read_text()
     assert done.returncode == 0 and "FAILED" not in report, done.stdout + done.stderr
-    assert report.count(": passed in") >= 4 and " together " in report
+    assert report.count(": passed\n") == 2 and " together " in report
     assert ("NO GPU" in report) != torch.cuda.is_available()

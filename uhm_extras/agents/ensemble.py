@@ -18,7 +18,7 @@ from uhm_extras.agents.cliffs import sides
 from uhm_extras.agents.given import policy_of
 from uhm_extras.data.linking import Episodes, episode_ends, view_of
 
-MEMBERS, WALKS, UPDATES, BATCH = 7, 96, 2500, 128
+MEMBERS, WALKS, UPDATES, BATCH = 7, 64, 2500, 128
 MOST_ROWS = 200_000  # that go on. The updates could not use more.
 MOST_STEPS = 2000  # of a walk. Its last reward stands for the rest.
 SHARPNESS = 4  # An ending has a sharp edge, which unscaled logits take long to reach.
@@ -231,12 +231,16 @@ class Ensemble:
 
     @torch.no_grad()
     def walk(self, policy: Policy, gamma: float) -> tuple[Tensor, Tensor]:
-        """Each walk's return, and the share of its weight that is unknown: (members, walks)."""
-        states = self.starts[torch.linspace(0, len(self.starts) - 1, WALKS).long()]
-        states = states.expand(MEMBERS, -1, -1)
+        """Each walk's return, and the share of its weight that is unknown: (members, walks).
+
+        After the first WALKS, every other one is made again, shaken by the members' whole spread.
+        """
+        starts = self.starts[torch.linspace(0, len(self.starts) - 1, WALKS).long()]
+        states = torch.cat([starts, starts[::2]]).expand(MEMBERS, -1, -1)
+        has_noise = self.has_chance | (torch.arange(states.shape[1]) >= WALKS)[:, None]
         logs_own = self.mean_reward / (1 - gamma * (1 - self.ending_rate))
-        weight, trust = torch.ones(2, MEMBERS, WALKS)
-        total, unknown = torch.zeros(2, MEMBERS, WALKS)
+        weight, trust = torch.ones(2, *states.shape[:2])
+        total, unknown = torch.zeros(2, *states.shape[:2])
         for step in range(MOST_STEPS):
             inputs, is_clipped = self.act(policy, states)
             if step % 4 == 0:  # The search costs as much as several steps.
@@ -254,17 +258,18 @@ class Ensemble:
             total, weight = total + weight * earned, weight * gamma * (1 - chance)
             if weight.mean() < 0.005:
                 break
-            move = self.outcomes.undo(mean + self.has_chance * spread * torch.randn_like(mean))
-            states = (states + move[..., :-1]).clamp(
-                self.floor[: self.size], self.ceiling[: self.size]
-            )
+            move = self.outcomes.undo(mean + has_noise * spread * torch.randn_like(mean))[..., :-1]
+            states = (states + move).clamp(self.floor[: self.size], self.ceiling[: self.size])
         return total + weight * earned / (1 - gamma * (1 - chance)), unknown
 
     def estimate(self, policy: Policy, gamma: float) -> Estimate:
         """The mean over the log's first states. The policy takes and gives the log's own units."""
         with uhm.isolated(seed=0):  # Policies meet the same luck, in whatever order they come.
             returns, unknown = self.walk(policy, gamma)
-        value, unknown = returns.mean(1).median(), unknown.mean()
+        returns, shaken = returns[:, :WALKS], returns[:, WALKS:]
+        value, unknown = returns.mean(1).median(), unknown[:, :WALKS].mean()
+        # A chaotic body trips on what the members cannot resolve, and their means never do.
+        shift = (shaken - returns[:, ::2]).mean()
 
         # The members' spread, the luck of the walks, and a margin for errors that all share.
         luck = returns.mean(0).std() / WALKS**0.5
@@ -274,7 +279,8 @@ class Ensemble:
 
         usual_rewards = self.rewards.quantile(torch.tensor([0.02, 0.98]))
         worst, best = torch.cat([usual_rewards / (1 - gamma), self.prizes, value[None]]).aminmax()
-        low, high = value.lerp(worst, unknown) - margin, value.lerp(best, unknown) + margin
+        low = value.lerp(worst, unknown) - margin + shift.clamp(max=0)
+        high = value.lerp(best, unknown) + margin + shift.clamp(min=0)
         feasible = torch.cat([self.rewards / (1 - gamma), self.prizes]).aminmax()
         value, low, high = (x.clamp(*feasible) for x in (value, low, high))
         return Estimate(float(value), float(low), float(high), float(unknown))

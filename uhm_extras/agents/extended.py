@@ -71,7 +71,7 @@ class Extended(Agent):
         self.to(args.device, torch.float32)
         self.eval()  # A user's actor may have dropout or batch norm, which only its loss may use.
 
-    def check_fit(self, settings: Settings, units: Units) -> None:
+    def refuse_extras(self, settings: Settings, units: Units) -> None:
         """It takes any."""
 
     @property

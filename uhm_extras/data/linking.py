@@ -38,13 +38,13 @@ class Episodes(AugmentedDataset):
         batch.source = self, rows  # for a future that reads on in them
         return batch
 
-    def measure(self, moves: Tensor) -> Units:
+    def compute_units(self, moves: Tensor) -> Units:
         """A user's data may also have constant columns, busy switches, and any rewards."""
         some = moves.repeat(2) if len(moves) == 1 else moves  # One move has no spread.
         if len(moves) > MEASURED:
             drawn = np.random.default_rng(0).integers(len(moves), size=MEASURED)
             some = moves[np.sort(drawn)]
-        units, batch = super().measure(some), self.batch(some)
+        units, batch = super().compute_units(some), self.batch(some)
         low, high = self.states[:, :-1].aminmax(dim=0)
         scale = torch.where(low < high, units.observation_scale, 1)
         move = (batch.next_observation - batch.observation).std(0) / scale

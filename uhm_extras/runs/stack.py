@@ -119,7 +119,7 @@ class Stack:
         first_steps = self.step.tolist()
         for count, metrics in enumerate(results, 1):
             for member, first in zip(self.members, first_steps, strict=True):
-                member.refresh(first + count)
+                member.refresh_soap(first + count)
             yield metrics
 
 

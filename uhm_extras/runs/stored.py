@@ -45,7 +45,7 @@ def load(
     saved = read(path)
     settings, units = settings_of(saved, device), make_units(**saved["units"])
     kind = agent or (Agent if "Agent" in saved["parts"] else agent_class(settings, units, True))
-    names = sorted(part.__name__ for part in [kind, *parts.values()])
+    names = uhm.names_of(kind, *parts.values())
     problem = f"it was trained with the classes {saved['parts']}, not {names}"
     require(names == saved["parts"], f"{problem}: pass yours as agent=, actor= or measure=")
     loaded = kind(settings, units, **parts)
