@@ -27,6 +27,7 @@ from uhm_extras.reports.tables import markdown
 
 Log = dict[str, np.ndarray]
 RESULTS = Path(__file__).parent / "results" / "bodies.csv"
+METHODS = "ensemble", "fqe"
 COLUMNS = "body", "method", "log", "gain", "push", "truth", "value", "low", "high", "seconds"
 
 
@@ -97,6 +98,8 @@ def table(path: Path) -> str:
     groups = {BODIES[name].env_id + " (tuned on)" * (name in TUNED_ON): [name] for name in BODIES}
     groups["all that are not tuned on"] = [name for name in BODIES if name not in TUNED_ON]
     for label, names in groups.items():
+        if not set(itertools.product(names, METHODS)) <= {key[:2] for key in latest}:
+            continue
         error, low, high = np.hstack([shares(name, "ensemble") for name in names])
         theirs = np.hstack([shares(name, "fqe")[0] for name in names])
         holds = f"{np.sum((low <= 0) & (high >= 0))} of {len(error)}"
@@ -108,7 +111,7 @@ def table(path: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Value policies on simulated bodies.")
     parser.add_argument("--bodies", nargs="+", choices=BODIES, default=list(BODIES))
-    parser.add_argument("--methods", nargs="*", choices=["ensemble", "fqe"], default=["ensemble"])
+    parser.add_argument("--methods", nargs="*", choices=METHODS, default=["ensemble"])
     parser.add_argument("--logs", nargs="+", type=int, default=[0, 1, 2], help="their seeds")
     parser.add_argument("--csv", type=Path, default=RESULTS, help="gains a row for each estimate")
     options = parser.parse_args()
@@ -117,8 +120,7 @@ def main() -> None:
         options.csv.write_text(",".join(COLUMNS) + "\n")
     for name, method in itertools.product(options.bodies, options.methods):
         measure(name, method, options.logs, options.csv)
-    with contextlib.suppress(ValueError):  # The table needs every body.
-        print(table(options.csv))
+    print(table(options.csv))
 
 
 if __name__ == "__main__":

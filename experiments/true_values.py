@@ -54,10 +54,9 @@ def main() -> None:
     parser.add_argument("--worlds", nargs="+", choices=FIELDS, default=list(FIELDS))
     parser.add_argument("flags", nargs="*")
     options = parser.parse_args()
-    args, runs = (
-        requests.parse(SIZE + options.flags),
-        list(itertools.product(options.worlds, options.seeds)),
-    )
+    torch.set_num_threads(1)
+    args = requests.parse(SIZE + options.flags)
+    runs = list(itertools.product(options.worlds, options.seeds))
     logs = [FIELDS[world].log(seed) for world, seed in runs]
     datasets = [uhm.Dataset(log).to(args.device) for log in logs]
     torch.manual_seed(0)
@@ -67,11 +66,8 @@ def main() -> None:
         next(results)
     for (world, seed), agent, log in zip(runs, agents, logs, strict=True):
         figures = measure(agent, FIELDS[world], log)
-        print(
-            f"{world}, seed {seed}:",
-            ", ".join(f"{k} {x:.3g}" for k, x in figures.items()),
-            flush=True,
-        )
+        text = ", ".join(f"{name} {figure:.3g}" for name, figure in figures.items())
+        print(f"{world}, seed {seed}: {text}", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ class Extensions:
     waves: bool = False  # with up to 4 observations, actor and critic also see random sines of them
     clip_futures: bool = False  # keep generated states and their rewards in the data's range
     clip_values: bool = False  # keep their values within the returns that the rewards allow
-    cliffs: bool = False  # a given policy's future ends past a side beyond which only endings lie
+    cliffs: bool = False  # a future ends past a side of the data beyond which only endings lie
     caution: bool = False  # for the agent's own actor, a future far from the data is worth less
     policy: str | Path | None = None  # value this saved agent or .onnx file, and learn no actor
 

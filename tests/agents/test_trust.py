@@ -47,6 +47,17 @@ def test_the_default_agent_finds_the_only_door_of_a_room():
     assert got_out.mean() >= 0.9
 
 
+@pytest.mark.parametrize(("step_pays", "has_fallen"), [(1, True), (-1, False)])
+def test_an_actor_has_cliffs_only_where_going_on_pays(step_pays, has_fallen):
+    arrays = episodes()
+    dataset = Dataset(arrays | {"rewards": step_pays * arrays["rewards"]})
+    agent = make_agent(Args(**TINY), dataset.units)
+    agent.update(dataset.sample(agent))
+    agent.cliffs.living.fill_(-20), agent.cliffs.ended.fill_(-10)  # Every state is over an edge.
+    _, has_ended = agent.predict(arrays["observations"], arrays["actions"], 1)
+    assert has_ended.all() == has_fallen
+
+
 def test_caution_lowers_only_living_futures_that_are_lonelier_than_the_real_states():
     real = torch.arange(0, 9, 0.9)[:, None]  # Each has a neighbour at 0.9, so the limit is 1.
     futures = torch.tensor([[4.0, 0], [-1, 0], [-2, 0], [-9, 0], [-9, uhm.FLAG], [4, 0]])

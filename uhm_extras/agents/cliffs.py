@@ -2,7 +2,6 @@
 
 A log may hold one fall to the left among hundreds to the right: too few to learn from, but enough
 to show where the edge is. Clipped back inside, such a future would stand on the edge for ever.
-It is for a given policy alone: an actor would seek out any side that seems to be an exit.
 """
 
 import math

@@ -66,8 +66,7 @@ class Extended(Agent):
         # The least and the most so far: of states, of rewards of steps that go on, of all rewards.
         self.seen = nn.Buffer(torch.zeros(2, len(units.stride) + 1))
         size = self.settings.observation_dim
-        has_cliffs = args.cliffs and args.terminal_flag and (args.policy or args.began_in)
-        self.cliffs = Cliffs(size) if has_cliffs else None
+        self.cliffs = Cliffs(size) if args.cliffs and args.terminal_flag else None
         self.to(args.device, torch.float32)
         self.eval()  # A user's actor may have dropout or batch norm, which only its loss may use.
 
@@ -150,7 +149,11 @@ class Extended(Agent):
             x = super().generate(x0, state, action, n)
         x = torch.where(self.rounded, BIT * x.sign(), x)
         if self.cliffs:
-            x = uhm.augment(x[..., :-1], (x[..., -1] / FLAG).maximum(self.cliffs(x[..., :-1])))
+            has_fallen = self.cliffs(x[..., :-1])
+            if not (self.settings.policy or self.settings.began_in):
+                # Unless going on pays, an actor would seek out any side that seems to be an exit.
+                has_fallen = has_fallen & (self.seen[:, -2].sum() > 0)
+            x = uhm.augment(x[..., :-1], (x[..., -1] / FLAG).maximum(has_fallen))
         if self.settings.clip_futures:
             x = torch.cat([x[..., :-1].clamp(*self.seen[:, :-2]), x[..., -1:]], dim=-1)
         return x
