@@ -51,7 +51,7 @@ def test_the_default_agent_finds_the_only_door_of_a_room():
 def test_an_actor_has_cliffs_only_where_going_on_pays(step_pays, has_fallen):
     arrays = episodes()
     dataset = Dataset(arrays | {"rewards": step_pays * arrays["rewards"]})
-    agent = make_agent(Args(**TINY), dataset.units)
+    agent = make_agent(dataset)
     agent.update(dataset.sample(agent))
     agent.cliffs.living.fill_(-20), agent.cliffs.ended.fill_(-10)  # Every state is over an edge.
     _, has_ended = agent.predict(arrays["observations"], arrays["actions"], 1)
