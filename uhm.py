@@ -1655,10 +1655,11 @@ def parse(words: list[str], usual: Settings) -> tuple[Row, list[str]]:
         return word.partition("=")[0].removeprefix("--").replace("-", "_")
 
     # Sweep tools write --compile=False. tyro takes only --compile and --no-compile.
+    booleans = {setting.name for setting in fields(usual) if setting.type is bool}
     spelt = []
     for word in words:
         value = word.partition("=")[2].lower()
-        if isinstance(getattr(usual, name_of(word), None), bool) and value in ("true", "false"):
+        if name_of(word) in booleans and value in ("true", "false"):
             word = f"--{name_of(word)}" if value == "true" else f"--no-{name_of(word)}"
         spelt.append(word)
 

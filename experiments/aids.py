@@ -30,6 +30,7 @@ WITHOUT: dict[str, Row] = {
     "clip_values": {"clip_values": False},
     "cliffs": {"cliffs": False},
     "caution": {"caution": False},
+    "walkers": {"walkers": 0},
     "alpha_unit": {"alpha_unit": "return", "alpha": 0.03},
     "activation": {"activation": "relu"},
     "decay_fraction": {"decay_fraction": 0},

@@ -35,7 +35,7 @@ PLAN = [
 WALLS = np.array([[cell == "#" for cell in row] for row in PLAN])
 CELLS = np.argwhere(~WALLS)
 GOAL, STEP, GAMMA, UPDATES = (5, 5), 0.25, 0.98, 1200
-RATES = {"uhm": 0.3, "td": 0.1, "dtd": 0.1, "mbtd": 0.1, "ghm": 0.03}  # the best of --tune
+RATES = {"uhm": 0.1, "td": 0.1, "dtd": 0.1, "mbtd": 0.1, "ghm": 0.03}  # the best of --tune
 SMALL: dict[str, Any] = {"gamma": GAMMA, "width": 64, "total_steps": UPDATES}
 ABLATIONS: dict[str, dict[str, Any]] = {
     "none": {},
@@ -44,6 +44,7 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "no cap on n": {"tail_mass": 1e-8},
     "Adam": {"optimizer": "adam"},
     "no guide": {"flow_output": "chances"},
+    "no walkers": {"walkers": 0},
     "half the updates": {"total_steps": UPDATES // 2},
     "Adam at 1e-3, no guide": {
         "optimizer": "adam",

@@ -135,16 +135,7 @@ def beside_table(rows: list[Row]) -> str:
     return tables.markdown(table)
 
 
-def choices_table(rows: list[Row]) -> str:
-    """The α and λ_f that each algorithm took from the grid."""
-    table = [["set", "updates", *map(str.upper, ALGOS)]]
-    for env, cells in by_cell(rows).items():
-        chosen = [f"{own[0]['alpha']}, {own[0]['lambda_final']}" for own in cells.values()]
-        table.append([env, f"{int(cells['uhm'][0]['updates']):,}", *chosen])
-    return tables.markdown(table)
-
-
-TABLES = {"runs": run_table, "claim": claim_table, "beside": beside_table, "choices": choices_table}
+TABLES = {"runs": run_table, "claim": claim_table, "beside": beside_table}
 
 
 def rebuilt_page(page: str, scores: dict[str, Row]) -> str:

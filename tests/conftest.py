@@ -1,3 +1,4 @@
+import signal
 from threading import RLock
 from unittest import mock
 
@@ -15,6 +16,7 @@ def as_in_a_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("urllib.request.urlopen", mock.Mock(side_effect=ConnectionError))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
     with uhm.isolated(seed=0):
         monkeypatch.setattr(uhm, "GLOBALS_LOCK", RLock())  # A test may train in other threads.
         yield

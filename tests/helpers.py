@@ -39,7 +39,7 @@ SMALL = TINY | {
 }
 UNAIDED = {"flow_output": "offset", "clip_futures": False, "clip_values": False}
 UNAIDED |= {"alpha_unit": "return", "alpha": 0.03, "waves": False}
-UNAIDED |= {"cliffs": False, "caution": False, "optimizer": "adam"}
+UNAIDED |= {"cliffs": False, "walkers": 0, "caution": False, "optimizer": "adam"}
 UNAIDED |= {"beta": 0.3, "critics": 2, "flow_steps": 8}
 SMALL |= UNAIDED | {"round_binary": False}
 slow = pytest.mark.slow

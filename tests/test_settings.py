@@ -167,9 +167,10 @@ def test_only_a_family_that_has_been_seen_to_learn_defaults_to_small_networks(
 
 def test_a_switch_may_have_a_value_and_other_text_stays_text():
     words = ["--compile=False", "--round_binary=true", "--run-dir=false", "--clip_values=True"]
-    args = requests.parse(["--env-id=scene-play", "--hide-joints", "True", *words])
+    args = requests.parse(["--env-id=scene-play", "--hide-joints=True", *words])
     assert (args.compile, args.round_binary, args.run_dir) == (False, True, "false")
     assert args.clip_values and args.hide_joints
+    assert requests.parse(["--env-id=scene-play", "--hide-joints", "True"]).hide_joints
 
 
 def test_settings_with_no_task_get_the_sets_own():

@@ -9,8 +9,9 @@ import torch
 
 import uhm
 from experiments.bodies import BODIES
-from helpers import TINY, episodes, make_agent, read_log, slow
+from helpers import TINY, Stub, episodes, make_agent, read_log, slow, standard_batch
 from uhm import Args, Dataset
+from uhm_extras.agents import given
 from uhm_extras.agents.caution import cautious
 from uhm_extras.agents.cliffs import Cliffs
 from uhm_extras.reports.report import Report
@@ -63,6 +64,46 @@ def test_caution_lowers_only_living_futures_that_are_lonelier_than_the_real_stat
     futures = torch.tensor([[4.0, 0], [-1, 0], [-2, 0], [-9, 0], [-9, uhm.FLAG], [4, 0]])
     q = cautious(torch.tensor([10.0, 10, 10, 10, 10, 2]), futures, real)
     assert q.tolist() == pytest.approx([10, 10, 6, 2, 10, 2], abs=1e-3)
+
+
+def conveyor(rows=3000):
+    """From 0, each step goes 0.1 and pays 1. The tenth ends the episode. Actions do nothing."""
+    rng, t = np.random.default_rng(0), np.arange(rows) % 10
+    arrays = {"observations": t / 10, "next_observations": (t + 1) / 10, "terminals": t == 9}
+    return Dataset(arrays | {"actions": rng.uniform(-1, 0, rows), "rewards": np.ones(rows)})
+
+
+def exact_agent(dataset, push=-0.5, **settings):
+    """Its model, reward net and critic are the conveyor's own, at γ = 0.9."""
+    agent = make_agent(dataset, gamma=0.9, policy="a function", schedule_fraction=0, **settings)
+    given.follow(agent, lambda s: torch.full_like(s, push))
+    agent.prepare(dataset.batch(dataset.rows))
+    centre, scale = agent.observations.centre, agent.observations.scale
+
+    def jump(x0, state, action, n):
+        there = centre + scale * state[..., :1] + n[..., None] / 10
+        return uhm.augment(agent.observations(there), there[..., 0] > 0.95)
+
+    def q(observation, action):
+        return ((1 - 0.9 ** (10 - 10 * (centre + scale * observation))) / 0.1).mT
+
+    agent.ema.flow.sample = jump
+    agent.reward = Stub(lambda observation, action: torch.ones_like(observation))
+    agent.critic = agent.ema.critic = Stub(q)
+    return agent
+
+
+def test_walkers_follow_the_policy_and_their_targets_are_its_values():
+    agent = exact_agent(dataset := conveyor(), walkers=4000)
+    for step in range(3):
+        agent.step.fill_(step)
+        batch = standard_batch(agent, dataset)
+        agent.walkers.advance(agent, batch)
+    errors = batch.walker_target - agent.critic(batch.walker_observation, None)[0]
+    assert abs(errors.mean()) < 4 * errors.std() / 4000**0.5
+    assert torch.all(batch.walker_action == agent.actions(torch.tensor([-0.5])))
+    places = agent.observations.write(batch.walker_observation)
+    assert places.mean() > 0.5 and places.max() < 0.95  # The log's mean is 0.45, and it ends at 1.
 
 
 def test_an_evaluation_shows_q_beside_the_discounted_return():

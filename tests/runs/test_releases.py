@@ -42,9 +42,9 @@ RUNS = {
     "0.3/chunked": CUBE | {"preset": "chunked"},
     # It had anchors. Its answer is that of continuing without them.
     "0.3/maze": CUBE | {"env_id": "pointmaze-medium-navigate"},
-    "0.4/own": SECOND,  # It had walkers. Its answer is that of continuing without them.
+    "0.4/own": SECOND,
     "0.4/dtd": SECOND | {"algo": "dtd"},
-    "0.4/valued": SECOND | {"policy": "dtd"},  # the same, with cliffs
+    "0.4/valued": SECOND | {"policy": "dtd"},
     "0.4/pending": SECOND
     | {"env_id": "Pendulum-v1", "algo": "td", "eval_episodes": 1, "eval_every": 20},
     "0.4/cube": CUBE | {"env_id": "cube-double-play"},  # Its default preset is another now.

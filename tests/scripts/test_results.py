@@ -82,7 +82,6 @@ def test_the_claims_table_averages_tasks_within_a_seed_and_weighs_the_sets_alike
     assert means.startswith("| mean | 37 [27, 47] | 42 [32, 52] |")
     # Of nine pairs, UHM wins 3, 2, 1 and 0.5 on the first set, and ties all on the second.
     assert re.findall(r"(\d+) \[", chances) == ["42", "36", "31", "28"]
-    assert "| scene-play | 1,000,000 | 0.1, 0.8 |" in compact(publish.choices_table(rows))
     with pytest.raises(uhm.InputError, match="no ghm run on b"):
         publish.claim_table(rows[:-3])
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from uhm_extras.agents.cliffs import Cliffs
 from uhm_extras.agents.features import with_features
 from uhm_extras.agents.given import Given
 from uhm_extras.agents.guided import GuidedFlow
+from uhm_extras.agents.walkers import Walked, Walkers
 from uhm_extras.chunks import joints, landmarks
 from uhm_extras.chunks.heads import Heads
 from uhm_extras.data.units import Forgiving, holds_an_action, layout_of, vectors
@@ -67,6 +68,8 @@ class Extended(Agent):
         self.seen = nn.Buffer(torch.zeros(2, len(units.stride) + 1))
         size = self.settings.observation_dim
         self.cliffs = Cliffs(size) if args.cliffs and args.terminal_flag else None
+        has_walkers = args.walkers and self.algo == "uhm" and (args.policy or args.began_in)
+        self.walkers = Walkers(args.walkers, size) if has_walkers else None
         self.to(args.device, torch.float32)
         self.eval()  # A user's actor may have dropout or batch norm, which only its loss may use.
 
@@ -121,7 +124,10 @@ class Extended(Agent):
         self.seen.copy_(torch.stack(seen.aminmax(dim=0)))  # in place, for a CUDA graph
         if self.cliffs:
             self.cliffs.observe(self.observations(batch.observation), state, batch)
-        return super().prepare(batch)
+        batch = super().prepare(batch)
+        if self.walkers:
+            self.walkers.advance(self, cast(Walked, batch))
+        return batch
 
     def capturable_update(self, batch: Batch, losses: Any = None) -> Metrics:
         if not self.has_own_actor:
@@ -139,6 +145,10 @@ class Extended(Agent):
         loss, metrics = super().losses(batch, noise, progress)
         if not self.has_model:
             del metrics["model_loss"], metrics["step_loss"], metrics["reward_loss"]  # constants
+        if hasattr(batch, "walker_target"):
+            walked = cast(Walked, batch)
+            q = self.critic(walked.walker_observation, walked.walker_action)
+            loss = loss + (q - walked.walker_target).square().mean() / 2
         return loss, metrics
 
     def generate(self, x0: Tensor, state: Tensor, action: Tensor, n: Tensor) -> Tensor:

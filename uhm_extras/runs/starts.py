@@ -74,7 +74,7 @@ def start_from(parent: Row, agent: Agent) -> None:
     own = [set(parts) - {"Agent", "Extended"} for parts in (parent["parts"], agent.parts)]
     require(own[0] == own[1], f"the parent has the classes {parent['parts']}, not {agent.parts}")
     # An aid's state, and an actor where one of the two runs has a given policy, may come and go.
-    optional: tuple[str, ...] = ("seen", "cliffs.")
+    optional: tuple[str, ...] = ("seen", "cliffs.", "walkers.")
     if theirs.policy or ours.policy:
         optional += "actor.", "ema.actor."
     fresh = agent.state_dict()

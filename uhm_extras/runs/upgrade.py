@@ -27,8 +27,7 @@ def upgrade_settings(stored: Row, version: int) -> Row:
     if version == FORMAT_VERSION:
         return stored
     if version == 3:
-        kept = {name: x for name, x in stored.items() if (name, x) != ("walkers", 0)}
-        return kept | {"began_in": stored.get("began_in") or 3}
+        return stored | {"began_in": stored.get("began_in") or 3}
     settings: Row = UNSTATED | stored | {"began_in": version}
     for name in "hide_joints", "landmarks", "round_binary":
         settings[name] = bool(settings[name])
@@ -52,8 +51,6 @@ def from_third(saved: Row) -> Row:
     """Format 3 as format 4. It saved a step before that step's row, which may thus be due."""
     args = upgrade_settings(saved["args"], 3)
     new: Row = saved | {"format_version": FORMAT_VERSION, "args": args}
-    # Walkers only ever gave the critic more rows to learn on. The run's settings keep the record.
-    new["weights"] = {name: x for name, x in saved["weights"].items() if name != "walkers.places"}
     if "run" not in saved:
         return new
     config, log, sums, summed, _, row_seconds = new.pop("run")
