@@ -46,10 +46,11 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "no guide": {"flow_output": "chances"},
     "no walkers": {"walkers": 0},
     "half the updates": {"total_steps": UPDATES // 2},
-    "Adam at 1e-3, no guide": {
+    "Adam at 1e-3, no guide, no walkers": {
         "optimizer": "adam",
         "learning_rate": 1e-3,
         "flow_output": "chances",
+        "walkers": 0,
     },
 }
 

@@ -24,7 +24,7 @@ class Extensions:
     clip_futures: bool = False  # keep generated states and their rewards in the data's range
     clip_values: bool = False  # keep their values within the returns that the rewards allow
     cliffs: bool = False  # a future ends past a side of the data beyond which only endings lie
-    walkers: int = 0  # the critic also learns on so many states of a given policy's imagined path
+    walkers: int = 0  # the critic also learns on so many states of the policy's imagined path
     caution: bool = False  # for the agent's own actor, a future far from the data is worth less
     policy: str | Path | None = None  # value this saved agent or .onnx file, and learn no actor
 
@@ -82,7 +82,7 @@ PLAIN = uhm.Settings()  # type: ignore[call-arg]  # mypy takes the data's sizes 
 FREE |= vars(PLAIN).keys() - PLAIN.deciding().keys()
 
 # What the cpu preset changes for data that is not OGBench's. docs/method.md has the reasons.
-OWN_DATA: Row = {"flow_output": "guided", "flow_steps": 6, "goal_fraction": 0.0, "waves": True}
+OWN_DATA: Row = {"flow_output": "guided", "flow_steps": 4, "goal_fraction": 0.0, "waves": True}
 OWN_DATA |= {"clip_futures": True, "clip_values": True, "alpha_unit": "effect", "alpha": 0.5}
 OWN_DATA |= {"cliffs": True, "walkers": 64, "caution": True}
 OWN_DATA |= {"beta": 0.0, "ema_rate": 0.1, "critics": 1}

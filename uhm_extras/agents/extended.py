@@ -68,7 +68,7 @@ class Extended(Agent):
         self.seen = nn.Buffer(torch.zeros(2, len(units.stride) + 1))
         size = self.settings.observation_dim
         self.cliffs = Cliffs(size) if args.cliffs and args.terminal_flag else None
-        has_walkers = args.walkers and self.algo == "uhm" and (args.policy or args.began_in)
+        has_walkers = args.walkers and self.algo == "uhm"  # Its future is one call of its model.
         self.walkers = Walkers(args.walkers, size) if has_walkers else None
         self.to(args.device, torch.float32)
         self.eval()  # A user's actor may have dropout or batch norm, which only its loss may use.

@@ -1,8 +1,7 @@
-"""`--walkers`: the critic also learns along a given policy's path, as the model imagines it.
+"""`--walkers`: the critic also learns along the policy's own path, as the model imagines it.
 
 That path may cross states of which the log has few. The model is a regression on each step, so it
 carries over to them. The critic, left to itself, guesses there, and every backup adds that guess.
-An actor gets no walkers: it would follow the model's errors, and earns less with them.
 """
 
 from typing import Any
