@@ -70,7 +70,7 @@ def test_a_member_equals_a_lone_agent_with_the_same_weights_and_noise(settings):
         for agent in alone:
             agent.final_k_max = members[-1].final_k_max
     for step in range(8):
-        # In the stack's order of draws: the batches, and then the updates' noise.
+        # In the stack's order of draws: each batch with its walkers' noise, then the updates'.
         batches = [x.prepare(dataset.sample(x)) for x, dataset in zip(alone, datasets, strict=True)]
         metrics = [uhm.UHM.update(x, batch) for x, batch in zip(alone, batches, strict=True)]
         assert losses[step] == pytest.approx(
