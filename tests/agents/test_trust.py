@@ -39,7 +39,7 @@ def test_the_default_agent_finds_the_only_door_of_a_room():
     there, is_out = move(s, a)
     arrays = {"observations": s, "actions": a, "next_observations": there, "terminals": is_out}
     agent = uhm.train(
-        Args(device="cpu", total_steps=800, width=48), arrays | {"rewards": 0 * is_out - 1}
+        Args(device="cpu", total_steps=1600, width=48), arrays | {"rewards": 0 * is_out - 1}
     )
     s, got_out = s[:50], np.zeros(50, bool)
     for _ in range(40):
