@@ -109,7 +109,7 @@ class Hyperparameters:
     reward_width: int = 512  # the same, for the reward net
     depth: int = 4  # hidden layers in each network
     critics: int = 2  # how many there are; their mean is Q
-    activation: Literal["gelu", "relu", "sine"] = "gelu"  # sine: ReLU, but see MLP
+    activation: Literal["gelu", "relu", "sine"] = "gelu"  # sine: see MLP.has_sine
     device: str = "cpu"  # cpu, cuda or cuda:N
 
 
@@ -511,7 +511,7 @@ class Settings(Hyperparameters, Basics):
     eval_episodes: int = 50  # in each of the three evaluations that make the score; 0 skips them
     eval_every: int | None = None  # updates between evaluations (None: a tenth of the run)
     log_every: int = 1000  # updates between rows of metrics.jsonl
-    checkpoint_every: int = 10_000  # updates between checkpoints; 30 seconds also bring one
+    checkpoint_every: int = 10_000  # updates between checkpoints, if that is under 30 seconds
     threads: int | None = None  # CPU threads (None: 1, or up to 4 for a long run)
     compile: bool = True  # compile the loss, if the run is long
 
@@ -1211,7 +1211,7 @@ def isolated(seed: int, device: str = "cpu", threads: int | None = None) -> Iter
         torch.default_generator.manual_seed(seed)
         torch.set_default_dtype(torch.float32)
         torch.set_num_threads(threads or 1)
-        if device == "cpu":  # On AMD CPUs, "medium" is a quicker fp32 kernel. Elsewhere it is bf16.
+        if device == "cpu":  # On AMD CPUs, "medium" is quicker, and fp32. Others may use bf16.
             is_amd = "AMD" in torch.cpu.get_capabilities()["cpu_name"]
             torch.set_float32_matmul_precision("medium" if is_amd else "highest")
         else:

@@ -183,6 +183,11 @@ class Extended(Agent):
             q = cautious(q, x1, batch.next_observation)
         return reward, q
 
+    def step_reward(self, observation: Tensor, action: Tensor) -> Tensor:
+        """The reward net's, less any payoff that an ending's flag holds."""
+        reward = self.reward(observation, action)[..., 0]
+        return reward.clamp(*self.seen[:, -2]) if self.has_payoffs else reward
+
     def frozen_q(self, batch: Batch, action: Tensor) -> Tensor:
         q = super().frozen_q(batch, action)
         if self.settings.alpha_unit == "return":
@@ -223,7 +228,7 @@ class Extended(Agent):
         if not self.has_payoffs:
             return super().predict_reward(observations, actions)
         observation, action = self.read(observations, actions)
-        reward = self.reward(observation, action)[..., 0].clamp(*self.seen[:, -2])
+        reward = self.step_reward(observation, action)
         reward += self.flow.mean_payoff(nn.functional.pad(observation, (0, 1)), action, self.seen)
         return reward.numpy(force=True) * self.units.reward_scale
 

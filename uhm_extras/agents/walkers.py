@@ -39,10 +39,7 @@ class Walkers(nn.Module):
         reward_ahead, q_ahead = agent.worth(batch, noise, n, x1)
         ahead = w_xi * reward_ahead + w_nu * q_ahead
         batch.walker_observation, batch.walker_action = here, action
-        reward = agent.reward(here, action)[..., 0]
-        if agent.has_payoffs:  # What an ending pays is in its flag.
-            reward = reward.clamp(*agent.seen[:, -2])
-        batch.walker_target = reward + gamma * ahead
+        batch.walker_target = agent.step_reward(here, action) + gamma * ahead
 
         # Restarts at the discount's rate spread them as a value weighs its states.
         restarts = (x1[:, -1] > 0) | (noise.coin > gamma**n) | (agent.step == 0)
