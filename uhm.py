@@ -29,7 +29,8 @@ OGBench. These choices are ours, and docs/method.md has their reasons:
     --preset cpu   small networks with a sine layer; faster rates, an earlier rise of λ and a
                    falling step size; a flow that predicts the move (OffsetFlow); more rows near
                    goals and switches (AugmentedDataset.sample); on some sets Soap for Adam, one
-                   critic, and another β, λ_f, γ or α. CPU_PRESET has every number.
+                   critic, and another β, λ_f, γ or α; on scene-noisy OGBench's own reward, and
+                   noise on the agent's actions (with_noise). CPU_PRESET has every number.
 """
 
 import difflib
@@ -507,6 +508,7 @@ class Settings(Hyperparameters, Basics):
     goal_fraction: float = 0.0  # the share of rows from the ten steps before a terminal state
     flip_fraction: float = 0.0  # the share of rows next to a change in a switch
     decay_fraction: float = 0.0  # the last share of training, in which the step size falls
+    action_noise: float | None = None  # the noise on a trained agent's actions (None: no noise)
     dataset_episodes: int | None = None  # use only the first so many episodes
     eval_episodes: int = 50  # in each of the three evaluations that make the score; 0 skips them
     eval_every: int | None = None  # updates between evaluations (None: a tenth of the run)
@@ -576,6 +578,9 @@ CPU_PRESET: dict[str, Row] = {
     "puzzle-3x3": {"total_steps": 80_000, "gamma": 0.999, "flip_fraction": 0.4},
     "cube-single": dict(SOAP, total_steps=16_000, lambda_final=0.5, learning_rate=2e-3),
     "cube-single-noisy": {"total_steps": 8000, "alpha": 0.03},
+    "scene-noisy": dict(SOAP, total_steps=30_000, gamma=0.995, lambda_final=0.85, alpha=0.005,
+                        learning_rate=2e-3, ema_rate=0.1, policy_noise=0.2, reward="dense",
+                        reward_width=64, flip_fraction=0.1, action_noise=0.4),
     "pointmaze": dict(SOAP, total_steps=5000, gamma=0.997, beta=1.0, lambda_final=0.95,
                       ema_rate=0.2, width=64, flow_output="sines", flow_steps=3),
     "antmaze": dict(SOAP, total_steps=30_000, gamma=0.995, beta=1.0, lambda_final=0.93,
@@ -635,6 +640,7 @@ def defaults(env_id: str | None, given: Row) -> Row:
 def resolve(args: Settings) -> Settings:
     """A checked copy of the settings."""
     accepted: dict = {bool: bool, int: int, float: float | int, int | None: int | None}
+    accepted[float | None] = float | int | None
     for setting in fields(args):
         value = getattr(args, setting.name)
         problem = f"{setting.name} is {value!r}, and must be of type {setting.type}"
@@ -649,7 +655,7 @@ def resolve(args: Settings) -> Settings:
     check(0, 0.999999, "gamma", "lambda_final")  # Any closer to 1, float32 would round them to 1.
     check(1e-30, 1, "tail_mass", "ema_rate")
     check(0, 1, "beta", "schedule_fraction", "goal_fraction", "flip_fraction", "decay_fraction")
-    check(0, 1e18, "alpha", "policy_noise", "learning_rate", "eval_episodes")
+    check(0, 1e18, "alpha", "policy_noise", "action_noise", "learning_rate", "eval_episodes")
     check(1, 1e18, "total_steps", "batch_size", "width", "reward_width", "depth", "critics")
     check(1, 1e18, "flow_steps", "dataset_episodes", "eval_every", "log_every", "checkpoint_every")
     check(1, 1024, "threads")
@@ -973,6 +979,14 @@ def in_blocks(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     return answers.reshape(inputs[0].shape[:-1] + answers.shape[1:])
 
 
+def with_noise(action: Tensor, spread: float | None) -> Tensor:
+    """Ours: a small actor can come to rest for good, in a state that the data never shows."""
+    if not spread:
+        return action
+    noise = torch.randn_like(action, device="cpu")  # An evaluation seeds only this generator.
+    return (action + spread * noise.to(action.device)).clamp(-1, 1)
+
+
 def names_of(*parts: Any) -> list[str]:
     """A checkpoint holds no code, only the names of its classes. A partial has its function's."""
     return sorted(getattr(part, "func", part).__name__ for part in parts)
@@ -1065,9 +1079,10 @@ class Agent(UHM):
         return observation, action.reshape(*rows, self.settings.action_dim)
 
     def act(self, observations: ArrayLike) -> np.ndarray:
-        """The actor's actions, (N, A)."""
+        """The actor's actions, (N, A), with any action_noise."""
         observation = self.observations.read(observations)
-        return self.actions.write(in_blocks(lambda s: self.actor.act(s, self.critic), observation))
+        action = in_blocks(lambda s: self.actor.act(s, self.critic), observation)
+        return self.actions.write(with_noise(action, self.settings.action_noise))
 
     def plan(self, observations: ArrayLike) -> np.ndarray:
         """A chunk of actions to take in turn, (N, 1, A). Only uhm_extras makes longer ones."""

@@ -16,6 +16,7 @@ from helpers import ROOT, TINY, episodes, make_agent, slow
 from uhm import Args, Dataset, InputError
 from uhm_extras import agents
 from uhm_extras.runs import requests
+from uhm_extras.settings import all_settings, check_source
 
 
 @pytest.mark.parametrize(
@@ -139,10 +140,17 @@ def test_a_new_row_without_a_task_gets_the_first(monkeypatch):
     assert (args.task, args.alpha, args.width) == (1, 0.2, 512)
 
 
+@pytest.mark.parametrize("preset", ["cpu", "paper", "chunked"])
+def test_a_presets_own_reward_goes_with_your_data(preset):
+    check_source(all_settings(Args("scene-noisy", preset=preset)), has_data=True)
+    other = "sparse" if preset == "cpu" else "dense"
+    with pytest.raises(InputError, match="--reward relabels"):
+        check_source(all_settings(Args("scene-noisy", preset=preset, reward=other)), has_data=True)
+
+
 def test_every_number_has_limits():
-    numbers = [
-        x.name for x in fields(uhm.Settings) if x.init and x.type in (int, float, int | None)
-    ]
+    kinds = int, float, int | None, float | None
+    numbers = [x.name for x in fields(uhm.Settings) if x.init and x.type in kinds]
     assert len(numbers) > 20
     for name in numbers:
         with pytest.raises(InputError, match=f"{name} must be from"):
@@ -153,6 +161,7 @@ def test_every_number_has_limits():
     ("env_id", "preset"),
     [("puzzle-3x3-noisy", "cpu"), ("pointmaze-giant-stitch", "cpu"), ("cube-single-play", "cpu")]
     + [("cube-double-play", "paper"), ("puzzle-4x4-play", "paper"), ("scene-play", "paper")]
+    + [("scene-noisy", "cpu"), ("cube-double-noisy", "paper")]
     + [("humanoidmaze-medium-navigate", "paper"), ("antsoccer-arena-navigate", "paper")],
 )
 def test_only_a_family_that_has_been_seen_to_learn_defaults_to_small_networks(

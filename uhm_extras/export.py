@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from uhm import Agent, require, write_whole
+from uhm import Agent, require, with_noise, write_whole
 from uhm_extras.data.units import layout_of
 from uhm_extras.optional import optional
 
@@ -27,13 +27,15 @@ class Policy(nn.Module):
         self.chunk, origin = layout_of(agent.units).chunk, layout_of(agent.units).origin
         self.origin = torch.tensor(origin, dtype=torch.float64) if origin else None
         self.critic = agent.critic  # An actor with several heads asks it which to follow.
+        self.noise = agent.settings.action_noise
 
     def forward(self, *parts: Tensor) -> Tensor:
         raw = torch.cat([part.flatten(1) for part in parts], dim=1)
         observations = self.observations(
             raw if self.origin is None else (raw - self.origin).float()
         )
-        actions = self.actions.undo(self.actor.act(observations, self.critic))
+        actions = with_noise(self.actor.act(observations, self.critic), self.noise)
+        actions = self.actions.undo(actions)
         return actions.unflatten(1, (self.chunk, -1)) if self.chunk > 1 else actions
 
 

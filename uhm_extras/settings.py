@@ -93,6 +93,8 @@ ARM = {"hide_joints": True, "goal_fraction": 0.02}
 CHUNKED_PRESET: list[tuple[str, Row]] = [
     ("", {"chunk": 5, "heads": 4, "learning_rate": 3e-3, "policy_noise": 0.0}),
     ("", {"goal_fraction": 0.0, "flip_fraction": 0.0}),
+    ("scene", {"optimizer": "adam", "width": 160, "reward_width": 32, "critics": 2}),
+    ("scene", {"lambda_final": 0.8, "ema_rate": 0.05, "reward": "sparse", "action_noise": None}),
     ("scene", ARM | {"alpha": 0.2, "gamma": 0.996, "total_steps": 20_000}),
     ("cube", ARM | {"landmarks": True, "alpha": 0.15, "gamma": 0.995, "total_steps": 12_000}),
     ("cube-single", {"alpha": 0.12, "gamma": 0.99, "lambda_final": 0.8}),
@@ -136,7 +138,7 @@ def check_source(settings: AllSettings, has_data: bool) -> None:
     require(name or has_data, "give --env-id (for example puzzle-3x3-play) or --dataset")
     check_kind(name)
     if has_data:
-        usual = uhm.ENVIRONMENTS.get(name, {}).get("reward", AllSettings.reward)
+        usual = defaults(name, {"preset": settings.preset}).get("reward", AllSettings.reward)
         require(not settings.shards, "a -100m name reads OGBench's shards, and not your data")
         require(settings.reward == usual, "--reward relabels OGBench's data, and not yours")
     else:

@@ -263,6 +263,11 @@ def test_the_preset_is_never_the_default_and_gives_way_to_flags():
     assert (default.preset, preset.chunk, preset.heads) == ("paper", 5, 1)
 
 
+def test_the_noisy_scenes_own_recipe_does_not_reach_the_preset():
+    play, noisy = (vars(Args(f"scene-{kind}", preset="chunked")) for kind in ("play", "noisy"))
+    assert noisy == play | {"env_id": "scene-noisy"}
+
+
 @pytest.mark.parametrize("env_id", [None, "scene-play", "puzzle-3x3-play", "puzzle-4x4-play"])
 def test_a_stored_agents_settings_do_not_follow_a_later_recipe(env_id, monkeypatch):
     stored = Args(env_id, preset="chunked")

@@ -89,6 +89,7 @@ class Extended(Agent):
         if settings.policy:
             require(actor is Actor, "a given policy replaces the actor, so it cannot go with yours")
             actor = Given
+            settings.action_noise = None  # A given policy is valued as it is.
         elif settings.heads > 1:
             require(actor is Actor, "--heads replaces the actor, so it cannot go with your own")
             actor = Heads

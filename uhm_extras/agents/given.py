@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from uhm import Agent, Batch, Hyperparameters, InputError, Units, require
+from uhm import Agent, Batch, Hyperparameters, InputError, Units, require, with_noise
 from uhm_extras.data.units import layout_of
 from uhm_extras.optional import optional
 
@@ -109,7 +109,8 @@ def policy_of(agent: Agent) -> Callable[[Tensor], Tensor]:
 
     def act(rows: Tensor) -> Tensor:
         observation = agent.observations(rows.to(agent.step.device))
-        return agent.actions.undo(agent.actor.act(observation, agent.critic)).cpu()
+        action = agent.actor.act(observation, agent.critic)
+        return agent.actions.undo(with_noise(action, agent.settings.action_noise)).cpu()
 
     return act
 
