@@ -10,6 +10,7 @@ not run again, so delete a set's rows to reproduce them.
 import argparse
 import itertools
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -24,7 +25,6 @@ from uhm_extras.reports import tables
 from uhm_extras.runs import together
 
 SEEDS, TUNING_SEED = (0, 1, 2), 9
-EPISODES = 30  # in an evaluation, shared among the tasks
 
 
 class Trial(NamedTuple):
@@ -33,6 +33,8 @@ class Trial(NamedTuple):
     tuning_updates: int
     alphas: tuple[float, ...]
     lambdas: tuple[float, ...]
+    eval_episodes: int = 30  # in each evaluation of each task
+    tuning_tasks: tuple[int, ...] = ()  # if not all of them
 
 
 TRIALS = {
@@ -41,7 +43,8 @@ TRIALS = {
     "cube-single-noisy": Trial((2,), 150, 5000, (0.03, 0.1), (0.5, 0.8)),
     "antmaze-medium-explore": Trial((1,), 1000, 10_000, (0.001, 0.003), (0.3, 0.6)),
     "antmaze-large-navigate": Trial((1,), 1000, 20_000, (0.004, 0.01), (0.7, 0.93)),
-    "pointmaze-medium-navigate": Trial((1, 2, 3, 4, 5), 1000, 3000, (0.001, 0.004), (0.8, 0.95)),
+    "pointmaze-medium-navigate": Trial((1, 2, 3, 4, 5), 1000, 3000, (0.001, 0.004), (0.8, 0.95), 6),
+    "scene-noisy": Trial((1, 2, 3), 1000, 30_000, (0.005, 0.015), (0.5, 0.85), 50, (2,)),
 }
 
 
@@ -74,15 +77,19 @@ def best_point(rows: list[Row]) -> Row:
     return {"alpha": float(alpha), "lambda_final": float(lambda_final)}
 
 
-def compare(name: str, algo: str, **machine: Any) -> None:
+def compare(
+    name: str, algo: str, tasks: Sequence[int] = (), seeds: Sequence[int] = SEEDS, **machine: Any
+) -> None:
     trial = TRIALS[name]
     shared = {"env_id": name, "algo": algo, "dataset_episodes": trial.episodes, **machine}
-    shared |= {"eval_episodes": EPISODES // len(trial.tasks), "data_source": "regenerated"}
-    grid = itertools.product(trial.tasks, trial.alphas, trial.lambdas)
+    shared |= {"eval_episodes": trial.eval_episodes, "data_source": "regenerated", "threads": 1}
+    # TD ignores λ_f, so a run alone would only repeat itself.
+    lambdas = trial.lambdas[:1] if algo == "td" and machine["alone"] else trial.lambdas
+    grid = itertools.product(trial.tuning_tasks or trial.tasks, trial.alphas, lambdas)
     members = [{"task": task, "alpha": alpha, "lambda_final": lam} for task, alpha, lam in grid]
     short: Row = {"total_steps": trial.tuning_updates, "eval_every": trial.tuning_updates}
     best = best_point(scores("grid", members, seed=TUNING_SEED, **shared, **short))
-    members = [{"task": task, "seed": seed} for task in trial.tasks for seed in SEEDS]
+    members = [{"task": task, "seed": seed} for task in tasks or trial.tasks for seed in seeds]
     scores("claim", members, **shared, **best)
 
 
@@ -90,6 +97,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Compare UHM with the paper's baselines.")
     parser.add_argument("env", choices=TRIALS)
     parser.add_argument("--algos", nargs="+", choices=publish.ALGOS, default=publish.ALGOS)
+    parser.add_argument("--tasks", type=int, nargs="+", default=(), help="default: the table's")
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--out", type=Path, default=Path("runs"))
     parser.add_argument("--device", help="default: cuda if there is one")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction)

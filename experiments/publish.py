@@ -13,6 +13,7 @@ import fnmatch
 import itertools
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from operator import itemgetter
@@ -34,6 +35,7 @@ RESULTS, PAGE = ROOT / "experiments" / "results", ROOT / "docs" / "results.md"
 SCORES = RESULTS / "scores.csv"
 BLOCK = re.compile(r"(?s)(?P<start><!-- (?P<kind>\w+): (?P<patterns>.*?) -->\n).*?(?=<!-- end -->)")
 ALGOS = ["uhm", "td", "dtd", "mbtd", "ghm"]
+VALUES = "first_q", "discounted_return"  # what Q expects of an episode, and what the policy earns
 
 
 def score_row(run: tables.Run, name: str, together: int = 1) -> Row:
@@ -44,7 +46,8 @@ def score_row(run: tables.Run, name: str, together: int = 1) -> Row:
     row |= {"score": f"{run.score:.2f}", "return": f"{run.result['return']:.1f}"}
     row |= {"updates": config["total_steps"], "episodes": config["eval_episodes"]}
     row |= {"data": tables.data_label(config), "hardware": config["hardware"]}
-    return row | {"together": together, "seconds": f"{run.result['training_seconds']:.0f}"}
+    row |= {"together": together, "seconds": f"{run.result['training_seconds']:.0f}"}
+    return row | {key: f"{run.result[key]:.1f}" if key in run.result else "" for key in VALUES}
 
 
 def keep_score(run: tables.Run, name: str, together: int) -> None:
@@ -135,7 +138,28 @@ def beside_table(rows: list[Row]) -> str:
     return tables.markdown(table)
 
 
-TABLES = {"runs": run_table, "claim": claim_table, "beside": beside_table}
+def task_table(rows: list[Row]) -> str:
+    """One set's tasks, with each seed's score, and then means over the tasks."""
+    scores: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for row in sorted(rows, key=itemgetter("seed")):
+        scores[row["task"], row["algo"]].append(float(row["score"]))
+    tasks = sorted({task for task, _ in scores})
+    table = [["task", *map(str.upper, ALGOS)]]
+    for task in tasks:
+        table.append([task, *(", ".join(f"{x:.0f}" for x in scores[task, a]) for a in ALGOS)])
+
+    def mean(algo: str, over: list[str]) -> str:
+        cells = [scores[task, algo] for task in over]
+        return f"{fmean(map(fmean, cells)):.0f}" if all(cells) else ""
+
+    compared = [task for task in tasks if any(scores[task, algo] for algo in ALGOS[1:])]
+    for over in [compared, tasks] if compared != tasks else [tasks]:
+        table.append([f"mean of {', '.join(over)}", *(mean(algo, over) for algo in ALGOS)])
+    theirs = tables.paper_scores()[rows[0]["environment"]]
+    return tables.markdown([*table, ["the paper, over five", *(theirs[algo] for algo in ALGOS)]])
+
+
+TABLES = {"runs": run_table, "claim": claim_table, "beside": beside_table, "tasks": task_table}
 
 
 def rebuilt_page(page: str, scores: dict[str, Row]) -> str:

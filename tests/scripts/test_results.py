@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 from pathlib import Path
@@ -7,7 +8,7 @@ import pytest
 from scipy import stats
 
 import uhm
-from experiments import body_values, claim, publish
+from experiments import body_values, claim, claim_values, publish
 from helpers import ALGOS
 from uhm_extras.reports import intervals, tables
 from uhm_extras.runs.upgrade import upgrade_settings
@@ -86,6 +87,32 @@ def test_the_claims_table_averages_tasks_within_a_seed_and_weighs_the_sets_alike
         publish.claim_table(rows[:-3])
 
 
+def test_a_table_of_tasks_lists_each_seed_in_order_and_has_no_mean_over_a_gap():
+    rows = [row_of(20, task=2, seed=1), row_of(10, task=2), row_of(45, task=1), row_of(0, task=3)]
+    rows += [row_of(6, task=1, algo="td"), row_of(2, task=2, algo="td")]
+    rows += [row_of(30, task=1, algo="dtd")]
+    assert compact(publish.task_table(rows)).splitlines()[2:] == [
+        "| 1 | 45 | 6 | 30 | | |",
+        "| 2 | 10, 20 | 2 | | | |",
+        "| 3 | 0 | | | | |",
+        "| mean of 1, 2 | 30 | 4 | | | |",
+        "| mean of 1, 2, 3 | 20 | | | | |",
+        "| the paper, over five | 43 | 40 | 76 | 31 | 44 |",
+    ]
+
+
+def test_a_runs_q_and_true_return_are_kept_and_drawn_at_its_algorithm():
+    rows = []
+    for algo, q, earned in ("td", -10, -70), ("uhm", -20, -30):
+        run = made_up_run("run", 0, algo=algo)
+        run.result.update(first_q=q, discounted_return=earned)
+        rows.append(publish.score_row(run, "run"))
+    (axes,) = claim_values.picture(rows, Path("values.png")).axes
+    points = {x.get_label(): x.get_offsets().tolist() for x in axes.collections[1:]}
+    assert [label.get_text() for label in axes.get_xticklabels()] == ["UHM", "TD"]
+    assert points == {"Q": [[0, -20], [1, -10]], "true return": [[0, -30], [1, -70]]}
+
+
 def test_the_chance_of_beating_is_mann_whitneys_statistic():
     ours, theirs = (np.random.default_rng(seed).integers(0, 4, (2, 5)) for seed in (0, 1))
     expected = 100 * stats.mannwhitneyu(ours, theirs, axis=1).statistic.mean() / 25
@@ -124,19 +151,33 @@ def test_the_reported_seeds_take_the_grids_best_point_and_nothing_is_run_twice(m
     assert {args.algo for args in grid + final} == {"td"} and len(publish.read_scores()) == 7
 
 
+def committed(kind, env, algo):
+    scores = publish.read_scores()
+    return [row for name, row in scores.items() if name.startswith(f"{kind}-{env}-{algo}-")]
+
+
 @pytest.mark.parametrize("env", claim.TRIALS)
 def test_the_committed_claim_has_each_grids_best_point_and_the_sets_length(env):
-    rows = [row for row in publish.read_scores().values() if row["environment"] == env]
-    for algo in ALGOS:
-        grid, final = (
-            [row for row in rows if row["name"].startswith(f"{kind}-{env}-{algo}-")]
-            for kind in ("grid", "claim")
-        )
+    algos = [algo for algo in ALGOS if committed("claim", env, algo)]
+    assert algos[:3] == ["uhm", "td", "dtd"]
+    for algo in algos:
+        grid, final = committed("grid", env, algo), committed("claim", env, algo)
         assert {row["seed"] for row in grid} == {"9"}
-        assert sorted(row["seed"] for row in final) == sorted("012" * len(claim.TRIALS[env].tasks))
+        assert {float(row["alpha"]) for row in grid} == set(claim.TRIALS[env].alphas)
         best = (*claim.best_point(grid).values(), uhm.Args(env).total_steps)
         keys = "alpha", "lambda_final", "updates"
         assert {tuple(float(row[key]) for key in keys) for row in final} == {best}
+
+
+def test_each_set_in_the_claims_table_has_three_seeds_of_every_task_and_algorithm():
+    blocks = publish.BLOCK.finditer(publish.PAGE.read_text(encoding="utf-8"))
+    (patterns,) = (block["patterns"] for block in blocks if block["kind"] == "claim")
+    scores = publish.read_scores()
+    sets = {scores[name]["environment"] for name in publish.select(scores, patterns)}
+    assert sets == claim.TRIALS.keys() - {"scene-noisy"}  # which has a table of its own
+    for env, algo in itertools.product(sets, ALGOS):
+        seeds = sorted(row["seed"] for row in committed("claim", env, algo))
+        assert seeds == sorted("012" * len(claim.TRIALS[env].tasks))
 
 
 def test_block_that_names_no_run_is_refused():
@@ -151,6 +192,15 @@ def test_committed_agent_still_loads_and_solves_the_puzzle():
     assert path.stat().st_size < 5e6 and (agent.args.task, agent.args.seed) == (4, 0)
     # Episodes are chaotic, so another processor draws a new sample. Chance would solve none.
     assert uhm.evaluate(agent, uhm.make_env("puzzle-3x3-play", 4), 12)["success"] >= 0.75
+
+
+@pytest.mark.slow
+def test_committed_agent_of_the_noisy_scene_is_the_default_recipes_and_solves_it():
+    path = publish.RESULTS / "scene-noisy.pt"
+    agent, usual = uhm.load(path), uhm.Args("scene-noisy", task=1, dataset_episodes=1000)
+    assert type(agent) is uhm.Agent and agent.args.deciding() == usual.deciding()
+    assert path.stat().st_size < 2e6 and agent.args.beta == 0.3
+    assert uhm.evaluate(agent, uhm.make_env("scene-noisy", 1), 20)["success"] >= 0.5
 
 
 @pytest.mark.slow
