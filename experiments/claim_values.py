@@ -20,8 +20,8 @@ from uhm_extras.reports.pictures import new_figure
 
 
 def picture(rows: list[Row], path: Path) -> Any:
-    """A panel for each task, and a pair of points for each run."""
-    tasks = sorted({row["task"] for row in rows})
+    """A panel for each task that a baseline has run, and a pair of points for each run."""
+    tasks = sorted({row["task"] for row in rows if row["algo"] != "uhm"})
     algos = [algo for algo in publish.ALGOS if any(row["algo"] == algo for row in rows)]
     figure = new_figure(path, figsize=(1 + 3 * len(tasks), 3.2))
     for task, axes in zip(tasks, figure.subplots(1, len(tasks), squeeze=False)[0], strict=True):
@@ -34,7 +34,7 @@ def picture(rows: list[Row], path: Path) -> Any:
         axes.set_xticks(range(len(algos)), [algo.upper() for algo in algos])
         axes.set(title=f"task {task}", xlim=(-0.5, len(algos) - 0.3))
     figure.axes[0].set(ylabel="discounted return")
-    figure.axes[0].legend()
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
     figure.savefig(path, dpi=100)
     return figure
 
@@ -47,7 +47,8 @@ def main() -> None:
     scores = publish.read_scores().values()
     rows = [x for x in scores if x["name"].startswith(f"claim-{options.env}-") and x["first_q"]]
     try:
-        uhm.require(rows, f"{publish.SCORES.name} has no values for {options.env}")
+        has_baseline = any(row["algo"] != "uhm" for row in rows)
+        uhm.require(has_baseline, f"{publish.SCORES.name} has no baseline values for {options.env}")
         picture(rows, options.path)
     except (uhm.InputError, OSError) as error:
         sys.exit(f"error: {error}")

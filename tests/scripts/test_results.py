@@ -107,6 +107,7 @@ def test_a_runs_q_and_true_return_are_kept_and_drawn_at_its_algorithm():
         run = made_up_run("run", 0, algo=algo)
         run.result.update(first_q=q, discounted_return=earned)
         rows.append(publish.score_row(run, "run"))
+    rows.append(rows[-1] | {"task": 5})  # with nothing to compare it with
     (axes,) = claim_values.picture(rows, Path("values.png")).axes
     points = {x.get_label(): x.get_offsets().tolist() for x in axes.collections[1:]}
     assert [label.get_text() for label in axes.get_xticklabels()] == ["UHM", "TD"]
