@@ -159,9 +159,7 @@ def committed(kind, env, algo):
 
 @pytest.mark.parametrize("env", claim.TRIALS)
 def test_the_committed_claim_has_each_grids_best_point_and_the_sets_length(env):
-    algos = [algo for algo in ALGOS if committed("claim", env, algo)]
-    assert algos[:3] == ["uhm", "td", "dtd"]
-    for algo in algos:
+    for algo in ALGOS:
         grid, final = committed("grid", env, algo), committed("claim", env, algo)
         assert {row["seed"] for row in grid} == {"9"}
         assert {float(row["alpha"]) for row in grid} == set(claim.TRIALS[env].alphas)
