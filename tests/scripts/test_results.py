@@ -174,9 +174,12 @@ def test_each_set_in_the_claims_table_has_three_seeds_of_every_task_and_algorith
     scores = publish.read_scores()
     sets = {scores[name]["environment"] for name in publish.select(scores, patterns)}
     assert sets == claim.TRIALS.keys() - {"scene-noisy"}  # which has a table of its own
-    for env, algo in itertools.product(sets, ALGOS):
-        seeds = sorted(row["seed"] for row in committed("claim", env, algo))
-        assert seeds == sorted("012" * len(claim.TRIALS[env].tasks))
+    for (env, trial), algo in itertools.product(claim.TRIALS.items(), ALGOS):
+        runs = [(int(row["task"]), int(row["seed"])) for row in committed("claim", env, algo)]
+        expected = list(itertools.product(trial.tasks, (0, 1, 2)))
+        if (env, algo) == ("scene-noisy", "uhm"):
+            expected += [(4, 0), (5, 0)]
+        assert sorted(runs) == expected
 
 
 def test_block_that_names_no_run_is_refused():
